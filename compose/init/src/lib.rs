@@ -1,0 +1,1 @@
+//! The one-shot job that prepares a deployment before its services start.

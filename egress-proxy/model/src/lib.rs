@@ -1,0 +1,1 @@
+//! Inspects model requests and meters model replies.

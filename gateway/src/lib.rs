@@ -1,0 +1,1 @@
+//! The public API: sessions, changes, queues and the audit log.

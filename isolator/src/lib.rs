@@ -1,0 +1,1 @@
+//! Builds sandboxes; the only holder of the Docker socket.

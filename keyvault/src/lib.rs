@@ -1,0 +1,1 @@
+//! Seals secrets and session keys; the only holder of the master key.

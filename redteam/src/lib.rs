@@ -1,0 +1,1 @@
+//! Attacks a deployment from inside a sandbox.

@@ -1,0 +1,1 @@
+//! Reads policy files and flags, and describes changes in plain language.
