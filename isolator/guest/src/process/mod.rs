@@ -1,0 +1,159 @@
+//! Runs commands, on pipes or on a terminal.
+
+use std::io;
+use std::path::Path;
+use std::sync::Arc;
+
+use bulkhead_proto::gateway::v1::process_output::{Event, Started};
+use bulkhead_proto::gateway::v1::{Command, ExitStatus, TerminalSize};
+use bulkhead_proto::sandbox::WORKSPACE;
+use futures::stream::{self, BoxStream, Stream, StreamExt};
+use tokio::sync::OnceCell;
+
+use self::children::Children;
+use self::endpoint::Endpoint;
+pub use self::input::Input;
+use self::input::Stdin;
+use self::job_control::KernelSignals;
+pub use self::main_command::MainCommand;
+use self::output::Source;
+use self::terminal::Terminal;
+use crate::environment::Environment;
+use crate::error::Error;
+
+mod children;
+mod endpoint;
+mod input;
+pub mod job_control;
+mod main_command;
+mod output;
+mod terminal;
+
+const CANNOT_RUN: i32 = 126;
+const NOT_FOUND: i32 = 127;
+
+/// One caller's hold on a command.
+pub struct Client {
+    pub input: Input,
+    /// `Started` first and `Exit` last.
+    pub output: BoxStream<'static, Event>,
+}
+
+pub struct Launcher {
+    children: Children,
+    kernel_signals: OnceCell<KernelSignals>,
+}
+
+impl Launcher {
+    pub fn start() -> io::Result<Self> {
+        Ok(Self {
+            children: Children::start()?,
+            kernel_signals: OnceCell::new(),
+        })
+    }
+
+    /// Dropping the output kills the command. One that cannot start ends as it would in a shell.
+    pub async fn launch(
+        &self,
+        command: &Command,
+        environment: &Environment,
+    ) -> Result<Client, Error> {
+        let [program, arguments @ ..] = &command.argv[..] else {
+            return Err(Error::Malformed(
+                "the command is empty; name a program after `--`",
+            ));
+        };
+        if command
+            .env
+            .keys()
+            .any(|name| name.is_empty() || name.contains('='))
+        {
+            return Err(Error::Malformed(
+                "a variable's name cannot be empty or hold `=`",
+            ));
+        }
+        let terminal = command.terminal.is_some();
+        let directory = Path::new(WORKSPACE).join(&command.working_directory);
+        if let Err(error) = rustix::fs::access(directory.join("."), rustix::fs::Access::EXEC_OK) {
+            let problem = format!("cannot enter {directory:?}: {error}");
+            return Ok(failed(terminal, CANNOT_RUN, &problem));
+        }
+
+        let mut process = std::process::Command::new(program);
+        process.args(arguments).current_dir(directory).env_clear();
+        if terminal {
+            process.env("TERM", "xterm-256color");
+        }
+        process.envs(environment).envs(&command.env);
+        let launched = match command.terminal {
+            Some(size) => self.on_terminal(process, size).await,
+            None => self.on_pipes(process),
+        };
+        Ok(launched.unwrap_or_else(|error| match error.kind() {
+            io::ErrorKind::NotFound => failed(
+                terminal,
+                NOT_FOUND,
+                &format!("{program:?}: not found in the sandbox"),
+            ),
+            _ => failed(
+                terminal,
+                CANNOT_RUN,
+                &format!("cannot run {program:?}: {error}"),
+            ),
+        }))
+    }
+
+    fn on_pipes(&self, mut process: std::process::Command) -> io::Result<Client> {
+        let (their_stdin, stdin) = io::pipe()?;
+        let (stdout, their_stdout) = io::pipe()?;
+        let (stderr, their_stderr) = io::pipe()?;
+        let stdin = Stdin::Pipe(Endpoint::new(stdin)?);
+        let sources = vec![
+            Source::pipe(Endpoint::new(stdout)?, Event::Stdout),
+            Source::pipe(Endpoint::new(stderr)?, Event::Stderr),
+        ];
+        process
+            .stdin(their_stdin)
+            .stdout(their_stdout)
+            .stderr(their_stderr);
+        children::in_new_session(&mut process);
+        let child = self.children.spawn(process)?;
+        Ok(Client {
+            input: Input::new(stdin, child.clone()),
+            output: started(false).chain(output::relay(child, sources)).boxed(),
+        })
+    }
+
+    async fn on_terminal(
+        &self,
+        mut process: std::process::Command,
+        size: TerminalSize,
+    ) -> io::Result<Client> {
+        let probe = || KernelSignals::detect(&self.children);
+        let kernel = *self.kernel_signals.get_or_try_init(probe).await?;
+        let terminal = Arc::new(Terminal::open(&mut process, size, kernel)?);
+        let child = self.children.spawn(process)?;
+        let sources = vec![Source::terminal(terminal.master())];
+        Ok(Client {
+            input: Input::new(Stdin::Terminal(terminal), child.clone()),
+            output: started(true).chain(output::relay(child, sources)).boxed(),
+        })
+    }
+}
+
+fn started(terminal: bool) -> impl Stream<Item = Event> {
+    stream::iter([Event::Started(Started { terminal })])
+}
+
+fn failed(terminal: bool, code: i32, problem: &str) -> Client {
+    let line = if terminal {
+        Event::Stdout(format!("bulkhead: {problem}\r\n").into())
+    } else {
+        Event::Stderr(format!("bulkhead: {problem}\n").into())
+    };
+    let exit = Event::Exit(ExitStatus { code, signal: 0 });
+    Client {
+        input: Input::default(),
+        output: started(terminal).chain(stream::iter([line, exit])).boxed(),
+    }
+}
