@@ -112,6 +112,10 @@ impl Identity {
 }
 
 /// The cryptography behind every TLS connection that Bulkhead makes or accepts.
+#[allow(
+    deprecated,
+    reason = "ring lacks post-quantum key exchange, but builds with no CMake"
+)]
 pub fn provider() -> Arc<CryptoProvider> {
     Arc::new(rustls::crypto::ring::default_provider())
 }
