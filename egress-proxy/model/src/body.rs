@@ -101,7 +101,7 @@ impl Judge<'_> {
             (_, "url", Value::RemoteUrl) => object.has_remote_url = true,
             (_, _, Value::RemoteUrl) => self.needs.add(Extra::Source, "url")?,
             (_, "id", _) => object.has_id = true,
-            (_, "content", _) => object.has_content = true,
+            (_, "content" | "tool_calls", _) => object.has_content = true,
             (_, "data", Value::Text { bytes }) => object.data_bytes = bytes,
             (_, "environment", Value::Object { kind }) => {
                 object.runs_locally = kind.is_some_and(|kind| kind == "local");

@@ -42,8 +42,8 @@ const PLACES: &[(Place, List)] = &[
         "client_metadata", "provider_specific_fields",
         // What a tool did or cited in an earlier turn.
         "action", "annotations", "citations", "outputs", "results", "state_changes", "tabs",
-        // Covered by the grant for the `mcp` tool.
-        "headers", "server_url",
+        // Settings that the grant for their tool covers.
+        "headers", "server_url", "url_sources",
     ]),
     (Place::Tool, &["tools", "definition"]),
     (Place::Model, &["model", "models"]),
