@@ -1,0 +1,85 @@
+#!/usr/bin/env bash
+# Puts the pinned tools that the checks use in .tools/bin, and installs the system's own where
+# they are missing.
+set -euo pipefail
+# shellcheck source=scripts/lib.sh
+source "$(dirname "$0")/lib.sh"
+
+# conda-forge's PACKAGE=VERSION, and its program's name in .tools/bin. age 1.3 is the first that
+# opens post-quantum files. Compose is renamed, so that it does not shadow the system's 1.29.
+declare -A TOOLS=(
+    [actionlint=1.7.12]=actionlint
+    [age=1.3.1]=age
+    [buf=1.66.0]=buf
+    [docker-compose=5.5.1]=docker-compose-v2
+    [grpcurl=1.9.3]=grpcurl
+    [jq=1.8.2]=jq
+    [mypy=2.3.0]=mypy
+    [ruff=0.16.9]=ruff
+    [shellcheck=0.11.0]=shellcheck
+    [sqlite=3]=sqlite3
+)
+MICROMAMBA_URL=https://micro.mamba.pm/api/micromamba/linux-64/2.9.0
+MICROMAMBA_SHA256=8761c382127e6363bd9e0a2451aa3ef90d071a79133f736e2f759a3bf13040dd
+
+DIRECTORY=$(realpath -m "$(dirname "$0")/../.tools")
+
+main() {
+    need curl git openssl python3 ssh-agent:openssh-client ssh-keygen:openssh-client
+    [[ -s /etc/ssl/certs/ca-certificates.crt ]] || ! have apt-get || apt_install ca-certificates
+    mkdir -p "$CACHE" "$DIRECTORY/bin"
+    exec 9>"$CACHE/tools.lock"
+    flock 9
+    pinned_tools
+    old_compose
+}
+
+pinned_tools() {
+    local packages package name prefix
+    mapfile -t packages < <(printf '%s\n' "${!TOOLS[@]}" | LC_ALL=C sort)
+    prefix=$CACHE/tools-$(sha256sum <<<"${packages[*]}" | cut -c 1-16)
+    if [[ ! -e $prefix/complete ]]; then
+        say "installing ${packages[*]}"
+        local micromamba=micromamba
+        have micromamba || fetch_micromamba
+        rm -rf "$prefix"
+        "$micromamba" create --quiet --yes --root-prefix "$CACHE/mamba" --prefix "$prefix" \
+            --override-channels --channel conda-forge "${packages[@]}" >&2
+        touch "$prefix/complete"
+    fi
+    for package in "${packages[@]}"; do
+        name=${TOOLS[$package]}
+        [[ -x $prefix/bin/${name%-v2} ]] || die "$prefix lacks ${name%-v2}; delete it, then run this again"
+        ln -sfn "$prefix/bin/${name%-v2}" "$DIRECTORY/bin/$name"
+    done
+}
+
+# Sets `micromamba`.
+fetch_micromamba() {
+    local archive=$CACHE/micromamba-$MICROMAMBA_SHA256.tar.bz2
+    [[ $(uname -sm) == "Linux x86_64" ]] || die "install micromamba (https://mamba.readthedocs.io), then run this again"
+    need bzip2
+    [[ -e $archive ]] || curl --fail --silent --show-error --location --output "$archive" "$MICROMAMBA_URL" ||
+        die "cannot download micromamba; install it (https://mamba.readthedocs.io), then run this again"
+    if ! sha256sum --check --status <<<"$MICROMAMBA_SHA256  $archive"; then
+        rm "$archive"
+        die "the download of micromamba has the wrong checksum; run this again"
+    fi
+    tar -C "$DIRECTORY" -xjf "$archive" bin/micromamba
+    micromamba=$DIRECTORY/bin/micromamba
+}
+
+# Only older releases package Compose 1.29. Its package needs no particular engine.
+old_compose() {
+    [[ $(docker-compose version --short 2>/dev/null) != 1.29.* ]] || return 0
+    if have apt-get && ! have docker-compose; then
+        apt_update
+        if [[ $(apt-cache policy docker-compose) == *"Candidate: 1.29."* ]]; then
+            apt_install docker-compose
+            return
+        fi
+    fi
+    die "the tests also run Compose 1.29; put it on PATH as docker-compose (PyPI has docker-compose 1.29.2)"
+}
+
+main "$@"
