@@ -5,7 +5,7 @@ use serde_json::{Map, Value, json};
 use crate::conversation::items;
 
 /// How many parts of a schema are visited. With `$ref`, a small schema can be endless.
-const MAX_STEPS: usize = 256;
+const MAX_STEPS: usize = 100;
 
 /// An object with a value for each required property, or for every one if none is required.
 pub fn arguments(schema: &Value) -> Value {
