@@ -23,11 +23,11 @@ use hyper::server::conn::http2;
 use hyper_util::rt::{TokioExecutor, TokioIo};
 use hyper_util::service::TowerToHyperService;
 use tokio::io::AsyncWriteExt;
-use tokio::net::UnixStream;
 use tokio::time::{Instant, sleep, timeout};
 use tokio_util::task::AbortOnDropHandle;
 use tonic::{Request, Response, Status, Streaming};
 
+use crate::endpoint::Endpoint;
 use crate::environment::{self, Environment};
 use crate::error::Error;
 use crate::process::{Client, Input, Launcher, MainCommand};
@@ -61,7 +61,7 @@ pub async fn serve(launcher: Launcher, queues: Arc<Queues>) -> Infallible {
 }
 
 async fn serve_once(server: GuestServiceServer<Guest>) -> anyhow::Result<()> {
-    let mut stream = UnixStream::connect(Path::new(CONTROL_DIR).join(CONTROL_SOCKET)).await?;
+    let mut stream = Endpoint::connect(&Path::new(CONTROL_DIR).join(CONTROL_SOCKET)).await?;
     stream.write_all(GREETING).await?;
     http2::Builder::new(TokioExecutor::new())
         .max_concurrent_streams(MAX_CALLS)

@@ -7,9 +7,11 @@ use std::time::Duration;
 
 use bulkhead_proto::sandbox::{EGRESS_DIR, EGRESS_SOCKET};
 use tokio::io::{AsyncWriteExt, BufReader, copy_buf, sink};
-use tokio::net::{TcpListener, TcpStream, UnixStream};
+use tokio::net::{TcpListener, TcpStream};
 use tokio::sync::Semaphore;
 use tokio::time::{Instant, sleep, timeout};
+
+use crate::endpoint::Endpoint;
 
 /// Further connections wait in the listener's backlog.
 const MAX_CONNECTIONS: usize = 256;
@@ -36,11 +38,11 @@ pub async fn forward(listener: TcpListener) {
     }
 }
 
-pub async fn connect() -> io::Result<UnixStream> {
+pub async fn connect() -> io::Result<Endpoint> {
     let path = Path::new(EGRESS_DIR).join(EGRESS_SOCKET);
     let deadline = Instant::now() + CONNECT_TIMEOUT;
     loop {
-        match UnixStream::connect(&path).await {
+        match Endpoint::connect(&path).await {
             Err(_) if Instant::now() < deadline => sleep(RETRY).await,
             result => return result,
         }
@@ -49,13 +51,12 @@ pub async fn connect() -> io::Result<UnixStream> {
 
 /// Each direction ends by itself. The proxy may refuse an upload and hang up halfway through,
 /// and closing on unread input would reset the client before it had read why.
-async fn join(mut client: TcpStream) -> io::Result<()> {
+async fn join(client: TcpStream) -> io::Result<()> {
     client.set_nodelay(true)?;
-    let mut proxy = connect().await?;
-    let (from_client, mut to_client) = client.split();
-    let (from_proxy, mut to_proxy) = proxy.split();
-    let mut from_client = BufReader::with_capacity(BUFFER_BYTES, from_client);
-    let mut from_proxy = BufReader::with_capacity(BUFFER_BYTES, from_proxy);
+    let mut to_client = Endpoint::new(client.into_std()?)?;
+    let mut to_proxy = connect().await?;
+    let mut from_client = BufReader::with_capacity(BUFFER_BYTES, to_client.clone());
+    let mut from_proxy = BufReader::with_capacity(BUFFER_BYTES, to_proxy.clone());
 
     let requests = async {
         let copied = copy_buf(&mut from_client, &mut to_proxy).await;

@@ -14,6 +14,7 @@ mod ask;
 mod confine;
 mod control;
 mod egress;
+mod endpoint;
 mod environment;
 mod error;
 mod init;

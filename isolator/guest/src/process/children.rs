@@ -87,8 +87,14 @@ impl Child {
 }
 
 pub fn in_new_session(command: &mut Command) {
-    // SAFETY: the closure makes one system call, which is safe between fork and exec.
-    unsafe { command.pre_exec(|| Ok(rustix::process::setsid().map(drop)?)) };
+    // SAFETY: the closure makes one system call, which is safe between fork and exec. It is
+    // libc's, as rustix cannot take the zero that gVisor returns for the session's id.
+    unsafe {
+        command.pre_exec(|| match libc::setsid() {
+            -1 => Err(io::Error::last_os_error()),
+            _ => Ok(()),
+        })
+    };
 }
 
 /// The kernel rejects a number that is no signal.

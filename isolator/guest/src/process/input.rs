@@ -6,11 +6,12 @@ use std::sync::Arc;
 use bulkhead_proto::gateway::v1::ProcessInput;
 use bulkhead_proto::gateway::v1::process_input::Event;
 use bytes::Bytes;
+use tokio::io::AsyncWriteExt;
 use tokio::sync::{OwnedSemaphorePermit, Semaphore, mpsc};
 
 use super::children::Child;
-use super::endpoint::Endpoint;
 use super::terminal::Terminal;
+use crate::endpoint::Endpoint;
 
 /// Signals and resizes overtake this much stdin that the command has not read. Beyond it the
 /// sender waits, and can still end the call or signal through another.
@@ -89,12 +90,12 @@ impl Target {
 }
 
 async fn write_in_order(
-    stdin: Stdin,
+    mut stdin: Stdin,
     mut writes: mpsc::UnboundedReceiver<(Write, OwnedSemaphorePermit)>,
 ) -> io::Result<()> {
     let mut mid_line = false;
     while let Some((write, _room)) = writes.recv().await {
-        match (&stdin, write) {
+        match (&mut stdin, write) {
             (Stdin::Pipe(pipe), Write::Data(bytes)) => pipe.write_all(&bytes).await?,
             (Stdin::Pipe(_), Write::End) => break,
             (Stdin::Terminal(terminal), Write::Data(bytes)) => {

@@ -11,18 +11,17 @@ use futures::stream::{self, BoxStream, Stream, StreamExt};
 use tokio::sync::OnceCell;
 
 use self::children::Children;
-use self::endpoint::Endpoint;
 pub use self::input::Input;
 use self::input::Stdin;
 use self::job_control::KernelSignals;
 pub use self::main_command::MainCommand;
 use self::output::Source;
 use self::terminal::Terminal;
+use crate::endpoint::Endpoint;
 use crate::environment::Environment;
 use crate::error::Error;
 
 mod children;
-mod endpoint;
 mod input;
 pub mod job_control;
 mod main_command;

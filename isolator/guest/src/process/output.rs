@@ -7,11 +7,12 @@ use bulkhead_proto::gateway::v1::process_output::Event;
 use bytes::Bytes;
 use futures::future::join_all;
 use futures::{Stream, stream};
+use tokio::io::AsyncReadExt;
 use tokio::sync::mpsc;
 use tokio::time::{Instant, timeout_at};
 
 use super::children::Child;
-use super::endpoint::Endpoint;
+use crate::endpoint::Endpoint;
 
 const CHUNK_BYTES: usize = 64 << 10;
 const QUEUED_CHUNKS: usize = 4;
@@ -65,7 +66,7 @@ impl Source {
         }
     }
 
-    async fn relay(self, child: &Child, events: &mpsc::Sender<Event>) {
+    async fn relay(mut self, child: &Child, events: &mpsc::Sender<Event>) {
         let mut buffer = vec![0; CHUNK_BYTES];
         loop {
             let read = tokio::select! {

@@ -10,10 +10,11 @@ use bulkhead_proto::gateway::v1::TerminalSize;
 use rustix::fs::{Mode, OFlags};
 use rustix::pty::{self, OpenptFlags};
 use rustix::termios::{self, LocalModes, SpecialCodeIndex, Winsize};
+use tokio::io::AsyncWriteExt;
 
 use super::children;
-use super::endpoint::Endpoint;
 use super::job_control::{KernelSignals, Relay};
+use crate::endpoint::Endpoint;
 
 /// The keys that send a signal, unless the program has asked for raw input.
 pub const SIGNAL_KEYS: [(SpecialCodeIndex, i32); 3] = [
@@ -71,11 +72,11 @@ impl Terminal {
 
     pub async fn type_keys(&self, mut keys: &[u8]) -> io::Result<()> {
         while let Some((position, signal)) = self.first_key_left_to_us(keys)? {
-            self.master.write_all(&keys[..position]).await?;
+            self.master().write_all(&keys[..position]).await?;
             self.signal_foreground(signal).await;
             keys = &keys[position + 1..];
         }
-        self.master.write_all(keys).await
+        self.master().write_all(keys).await
     }
 
     /// A terminal cannot be half closed, so this types Ctrl-D. In mid-line the first only ends
@@ -84,7 +85,9 @@ impl Terminal {
         let settings = termios::tcgetattr(&self.master)?;
         let twice = mid_line && settings.local_modes.contains(LocalModes::ICANON);
         let keys = [settings.special_codes[SpecialCodeIndex::VEOF]; 2];
-        self.master.write_all(&keys[..1 + usize::from(twice)]).await
+        self.master()
+            .write_all(&keys[..1 + usize::from(twice)])
+            .await
     }
 
     /// The position of the first key whose signal the kernel would not send, and that signal.
