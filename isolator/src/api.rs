@@ -161,7 +161,7 @@ impl From<Reason> for public::StopReason {
             Reason::Requested => Self::Requested,
             Reason::OutOfMemory => Self::OutOfMemory,
             Reason::Lifetime => Self::Lifetime,
-            Reason::DiskLimit => Self::DiskLimit,
+            Reason::DiskLimit | Reason::DiskFloor => Self::DiskLimit,
             Reason::Revoked => Self::Revoked,
             Reason::Lost => Self::Lost,
         }

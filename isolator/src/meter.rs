@@ -16,8 +16,10 @@ use rustix::fs::{AtFlags, CWD, Dir, FileType, Mode, OFlags, Stat};
 use rustix::io::{Errno, Result};
 
 pub(crate) const SUBCOMMAND: &str = "meter";
-/// The exit code for a volume past its limit, or a disk below its floor.
-pub(crate) const FULL: u8 = 75;
+/// The exit code for a volume past its limit.
+pub(crate) const PAST_LIMIT: i32 = 75;
+/// The exit code for a disk with too little free space.
+pub(crate) const BELOW_FLOOR: i32 = 76;
 
 const TICK: Duration = Duration::from_secs(1);
 /// After a walk the meter rests this many times as long, between one tick and [`LONGEST_REST`].
@@ -37,12 +39,12 @@ pub fn run_if_asked() -> Option<ExitCode> {
 
     // The floor has a thread of its own, so that no tree can delay its check.
     let volume = Path::new(DATA_DIR);
-    thread::spawn(move || exit_with(until_too_large(volume, limit)));
-    exit_with(until_below_floor(volume, floor))
+    thread::spawn(move || exit_with(PAST_LIMIT, until_too_large(volume, limit)));
+    exit_with(BELOW_FLOOR, until_below_floor(volume, floor))
 }
 
-fn exit_with(watched: Result<()>) -> ! {
-    std::process::exit(if watched.is_ok() { FULL.into() } else { 1 })
+fn exit_with(code: i32, watched: Result<()>) -> ! {
+    std::process::exit(if watched.is_ok() { code } else { 1 })
 }
 
 fn until_below_floor(volume: &Path, floor: u64) -> Result<()> {

@@ -40,6 +40,8 @@ pub(crate) enum Reason {
     OutOfMemory,
     Lifetime,
     DiskLimit,
+    /// The engine's disk has too little free space.
+    DiskFloor,
     Revoked,
     Lost,
 }

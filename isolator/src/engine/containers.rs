@@ -16,7 +16,7 @@ use super::{CALL_TIMEOUT, Engine, Role, Spec, if_present, status, verify};
 use crate::error::{Error, Result};
 
 /// The exit code of a process that SIGKILL ended.
-const KILLED: i64 = 137;
+const KILLED: i32 = 137;
 /// How long the engine's word of an out-of-memory kill may lag behind its word of the death.
 const OOM_NEWS_LAG: Duration = Duration::from_secs(1);
 
@@ -37,7 +37,7 @@ pub(crate) struct Listed {
 pub(crate) enum Standing {
     Running,
     OutOfMemory,
-    Exited(i64),
+    Exited(i32),
     Missing,
 }
 
@@ -102,7 +102,8 @@ impl Engine {
         let Some((id, state)) = own.and_then(|found| found.id.zip(found.state)) else {
             return Ok(Standing::Missing);
         };
-        Ok(match state.exit_code.unwrap_or_default() {
+        let code = state.exit_code.and_then(|code| code.try_into().ok());
+        Ok(match code.unwrap_or_default() {
             _ if state.running == Some(true) => Standing::Running,
             KILLED if state.oom_killed == Some(true) || self.ran_out_of_memory(id).await => {
                 Standing::OutOfMemory

@@ -218,7 +218,8 @@ impl Sandboxes {
             }
             Standing::Running => match standing(Role::Meter).await? {
                 Standing::Running => return Ok(session),
-                Standing::Exited(code) if code == i64::from(meter::FULL) => Reason::DiskLimit,
+                Standing::Exited(meter::PAST_LIMIT) => Reason::DiskLimit,
+                Standing::Exited(meter::BELOW_FLOOR) => Reason::DiskFloor,
                 // With no meter there is no limit.
                 _ => Reason::Lost,
             },
@@ -233,7 +234,13 @@ impl Sandboxes {
         self.engine.destroy(&session.id, None).await?;
         session.state = State::Stopped(reason);
         let name = StopReason::from(reason).as_str_name();
-        let event = session.event("sandbox.ended").detail("reason", name);
+        let mut event = session.event("sandbox.ended").detail("reason", name);
+        if reason == Reason::DiskFloor {
+            event = event.detail(
+                "message",
+                "the engine's disk is nearly full; free some space",
+            );
+        }
         let event = (reason != Reason::Requested).then_some(event);
         self.store.update(&session, event).await?;
         self.release(&session.id);
