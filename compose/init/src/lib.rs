@@ -1,1 +1,0 @@
-//! The one-shot job that prepares a deployment before its services start.

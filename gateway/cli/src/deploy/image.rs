@@ -1,0 +1,122 @@
+//! The services' image: the static binaries beside this one, on an empty base. It holds what
+//! `compose/Dockerfile` would, and is made without a builder.
+
+use std::fs::{self, File};
+use std::io::{BufWriter, Read, Write};
+use std::path::{Path, PathBuf};
+use std::process::{Command, Stdio};
+
+use anyhow::{Context, Result};
+use sha2::{Digest, Sha256};
+
+use super::docker;
+
+const BINARIES: [&str; 9] = [
+    "bulkhead-demo-model",
+    "bulkhead-egress-proxy",
+    "bulkhead-gateway",
+    "bulkhead-guest",
+    "bulkhead-init",
+    "bulkhead-isolator",
+    "bulkhead-keyvault",
+    "bulkhead-probe",
+    "bulkhead-redteam",
+];
+const DIGEST_LABEL: &str = "dev.bulkhead.binaries";
+
+/// The folder that holds this program and the services' binaries.
+pub fn binaries_dir() -> Result<PathBuf> {
+    Ok(std::env::current_exe()?.canonicalize()?.with_file_name(""))
+}
+
+/// Returns this project's tag for the image of today's binaries. Deployments of one build share
+/// the image, and the engine keeps it until the last of their tags is removed.
+pub fn ensure(project: &str) -> Result<String> {
+    let dir = binaries_dir()?;
+    let digest = digest(&dir)?;
+    let tag = format!("{}:{digest}", repository(project));
+    let built = docker::list("image", &format!("label={DIGEST_LABEL}={digest}"))?;
+    if built
+        .first()
+        .is_none_or(|image| docker::run(&["tag", image, &tag]).is_err())
+    {
+        import(&dir, &digest, &tag).context("cannot make the services' image")?;
+    }
+    Ok(tag)
+}
+
+/// Removes the project's tags, but for `keep`.
+pub fn remove_tags(project: &str, keep: Option<&str>) -> Result<()> {
+    let tags = docker::run(&[
+        "image",
+        "ls",
+        "--format",
+        "{{.Repository}}:{{.Tag}}",
+        &repository(project),
+    ])?;
+    for tag in tags.lines().filter(|tag| Some(*tag) != keep) {
+        // The engine refuses while another deployment's containers need the image.
+        let _ = docker::run(&["image", "rm", tag]);
+    }
+    Ok(())
+}
+
+fn repository(project: &str) -> String {
+    format!("{project}-services")
+}
+
+fn digest(dir: &Path) -> Result<String> {
+    let (mut hash, mut buffer) = (Sha256::new(), vec![0; 1 << 20]);
+    for name in BINARIES {
+        let mut file = File::open(dir.join(name)).with_context(|| {
+            format!(
+                "{name} is not in {}; run `make build`, then bin/bulkhead",
+                dir.display()
+            )
+        })?;
+        while let length @ 1.. = file.read(&mut buffer)? {
+            hash.update(&buffer[..length]);
+        }
+    }
+    Ok(hex::encode(&hash.finalize()[..12]))
+}
+
+fn import(dir: &Path, digest: &str, tag: &str) -> Result<()> {
+    let mut import = Command::new("docker")
+        .args([
+            "import",
+            "--change",
+            &format!("LABEL {DIGEST_LABEL}={digest}"),
+            "-",
+            tag,
+        ])
+        .stdin(Stdio::piped())
+        .stdout(Stdio::piped())
+        .stderr(Stdio::piped())
+        .spawn()?;
+    let written = write_layer(dir, import.stdin.take().context("stdin was piped")?);
+    docker::finish(import.wait_with_output()?)?;
+    written
+}
+
+fn write_layer(dir: &Path, output: impl Write) -> Result<()> {
+    let mut layer = tar::Builder::new(BufWriter::new(output));
+    let header = |kind, size| {
+        let mut header = tar::Header::new_ustar();
+        header.set_entry_type(kind);
+        header.set_size(size);
+        header.set_mode(0o755);
+        header
+    };
+    layer.append_data(
+        &mut header(tar::EntryType::Directory, 0),
+        "bin",
+        std::io::empty(),
+    )?;
+    for name in BINARIES {
+        let path = dir.join(name);
+        let mut header = header(tar::EntryType::Regular, fs::metadata(&path)?.len());
+        layer.append_data(&mut header, Path::new("bin").join(name), File::open(path)?)?;
+    }
+    Ok(layer.into_inner()?.flush()?)
+}

@@ -1,0 +1,72 @@
+//! Commands that act on the deployment itself, through Docker and never through the gateway's word.
+
+mod backup;
+pub mod docker;
+mod down;
+pub mod image;
+mod master_key;
+mod passphrase;
+mod reinstate;
+mod stack;
+mod up;
+
+use anyhow::Result;
+use serde_json::Value;
+
+pub use self::stack::Stack;
+use crate::home::Home;
+
+#[derive(clap::Subcommand)]
+pub enum Command {
+    /// Start the services, or bring them up to this build
+    #[command(
+        after_help = "Examples:\n  bulkhead up --demo\n  BULKHEAD_HOME=~/work bulkhead up --port 8790"
+    )]
+    Up(up::Up),
+    /// Stop the services and every sandbox
+    #[command(after_help = "Examples:\n  bulkhead down\n  bulkhead down --purge")]
+    Down(down::Down),
+    /// Save keys, grants, sessions' records and the audit log to one encrypted file
+    #[command(
+        after_help = "Examples:\n  bulkhead backup bulkhead.age\n  bulkhead backup bulkhead.age --recipient age1…"
+    )]
+    Backup(backup::Backup),
+    /// Start from a backup; its grants wait for a fresh approval
+    #[command(
+        after_help = "Examples:\n  bulkhead restore bulkhead.age\n  bulkhead restore bulkhead.age --identity key.txt --force"
+    )]
+    Restore(backup::Restore),
+    /// Give a sealed keyvault its passphrase
+    Unseal,
+    /// Rotate the master key, or put it under a passphrase
+    #[command(subcommand)]
+    MasterKey(master_key::Command),
+}
+
+/// What a command did, for people and for `--json`.
+struct Done {
+    text: String,
+    json: Value,
+}
+
+impl Command {
+    pub async fn run(self, home: &Home, json: bool) -> Result<()> {
+        let done = match self {
+            Self::Up(up) => up.run(home).await,
+            Self::Down(down) => down.run(home),
+            Self::Backup(backup) => backup.run(home).await,
+            Self::Restore(restore) => restore.run(home).await,
+            Self::Unseal => master_key::unseal(home),
+            Self::MasterKey(command) => command.run(home).await,
+        }?;
+        anstream::println!(
+            "{}",
+            if json {
+                done.json.to_string()
+            } else {
+                done.text
+            }
+        );
+        Ok(())
+    }
+}

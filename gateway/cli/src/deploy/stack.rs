@@ -1,0 +1,184 @@
+//! One deployment's compose project: its files, its settings and the command that runs it.
+
+use std::fs::{self, DirBuilder};
+use std::net::{IpAddr, Ipv4Addr, SocketAddr};
+use std::os::unix::fs::{DirBuilderExt, MetadataExt};
+use std::path::PathBuf;
+use std::process::Command;
+
+use anyhow::{Context, Result, bail, ensure};
+use bulkhead_grants::{Deployment, Posture};
+
+use super::{docker, image};
+use crate::home::Home;
+
+const DEFAULT_PROJECT: &str = "bulkhead";
+const DEFAULT_LISTEN: SocketAddr = SocketAddr::new(IpAddr::V4(Ipv4Addr::LOCALHOST), 8787);
+const FILES: [(&str, &str); 4] = [
+    (
+        "redteam.yaml",
+        include_str!("../../../../compose/redteam.yaml"),
+    ),
+    (
+        "compose.yaml",
+        include_str!("../../../../compose/compose.yaml"),
+    ),
+    ("demo.yaml", include_str!("../../../../compose/demo.yaml")),
+    ("Dockerfile", include_str!("../../../../compose/Dockerfile")),
+];
+
+/// Everything that Bulkhead puts in a home. A purge removes these and nothing else.
+pub const HOME_ENTRIES: [&str; 7] = [
+    "address",
+    "compose",
+    "config",
+    "listen",
+    "operators",
+    "project",
+    "trust",
+];
+
+pub struct Stack {
+    pub home: Home,
+    pub project: String,
+    pub posture: Posture,
+    pub listen: SocketAddr,
+    pub image: String,
+    compose: Vec<String>,
+    socket: String,
+}
+
+impl Stack {
+    /// Makes the image and writes the compose files. Starts nothing.
+    pub fn prepare(
+        home: &Home,
+        project: String,
+        posture: Posture,
+        listen: SocketAddr,
+    ) -> Result<Self> {
+        ensure!(
+            home.root().to_str().is_some_and(|path| !path.contains(':')),
+            "Docker cannot mount {}; set BULKHEAD_HOME to a path with no colon",
+            home.root().display()
+        );
+        let (compose, socket) = (find_compose()?, docker::socket()?);
+        let image = image::ensure(&project)?;
+        let stack = Self {
+            home: home.clone(),
+            project,
+            posture,
+            listen,
+            image,
+            compose,
+            socket,
+        };
+        let write = || {
+            DirBuilder::new()
+                .recursive(true)
+                .mode(0o700)
+                .create(stack.dir())?;
+            FILES
+                .iter()
+                .try_for_each(|(name, text)| fs::write(stack.dir().join(name), text))?;
+            fs::write(home.root().join("project"), format!("{}\n", stack.project))?;
+            fs::write(home.root().join("listen"), format!("{listen}\n"))
+        };
+        write().with_context(|| {
+            format!(
+                "cannot write to {}; check who owns it",
+                home.root().display()
+            )
+        })?;
+        Ok(stack)
+    }
+
+    /// The stack of a deployment that has been started before.
+    pub fn existing(home: &Home) -> Result<Self> {
+        home.address()?;
+        docker::engine()?;
+        let posture = Deployment::load(&home.trust_dir())?.posture;
+        Self::prepare(home, project_for(home)?, posture, last_listen(home))
+    }
+
+    /// A Compose command for this project.
+    pub fn compose(&self, arguments: &[&str]) -> Result<Command> {
+        let socket =
+            fs::metadata(&self.socket).with_context(|| format!("cannot find {}", self.socket))?;
+        let mut command = Command::new(&self.compose[0]);
+        command.args(&self.compose[1..]).current_dir(self.dir());
+        command.args(["--project-name", &self.project, "--file", "compose.yaml"]);
+        if self.posture == Posture::Demo {
+            command.args(["--file", "demo.yaml"]);
+        }
+        command
+            .args(arguments)
+            .env_remove("COMPOSE_FILE")
+            .env("BULKHEAD_HOME", self.home.root())
+            .env("BULKHEAD_BIN", self.dir())
+            .env("BULKHEAD_IMAGE", &self.image)
+            .env("BULKHEAD_PULL_POLICY", "never")
+            .env("BULKHEAD_LISTEN", self.listen.ip().to_string())
+            .env("BULKHEAD_PORT", self.listen.port().to_string())
+            .env("BULKHEAD_DOCKER_SOCKET", &self.socket);
+        if std::env::var_os("BULKHEAD_DOCKER_GID").is_none() {
+            command.env("BULKHEAD_DOCKER_GID", socket.gid().to_string());
+        }
+        Ok(command)
+    }
+
+    /// Runs a service's binary once, in a new container with that service's mounts.
+    pub fn one_off(&self, service: &str, command: &str) -> Result<Command> {
+        self.compose(&["run", "--rm", "--no-deps", "-T", service, command])
+    }
+
+    fn dir(&self) -> PathBuf {
+        self.home.root().join("compose")
+    }
+}
+
+/// The project that a home has, or the one that it will get. The default home takes the name that a
+/// bare `docker compose up` uses, so that either can start it.
+pub fn project_for(home: &Home) -> Result<String> {
+    if let Some(project) = home.project() {
+        return Ok(project);
+    }
+    if home.is_default() && docker::list("volume", &docker::in_project(DEFAULT_PROJECT))?.is_empty()
+    {
+        return Ok(DEFAULT_PROJECT.to_owned());
+    }
+    // Random, so that a new home never inherits the volumes of a deleted one at the same path.
+    let suffix = hex::encode(bulkhead_grants::random::<4>());
+    Ok(format!("{DEFAULT_PROJECT}-{suffix}"))
+}
+
+/// Where the gateway was last published.
+pub fn last_listen(home: &Home) -> SocketAddr {
+    let parse = |text: &str| text.trim().rsplit('/').next()?.parse::<SocketAddr>().ok();
+    let chosen = fs::read_to_string(home.root().join("listen"))
+        .ok()
+        .and_then(|text| parse(&text));
+    chosen
+        .or_else(|| parse(&home.address().ok()?))
+        .unwrap_or(DEFAULT_LISTEN)
+}
+
+fn find_compose() -> Result<Vec<String>> {
+    let chosen = std::env::var("BULKHEAD_COMPOSE").ok();
+    let candidates = chosen
+        .as_deref()
+        .map_or(vec!["docker compose", "docker-compose"], |command| {
+            vec![command]
+        });
+    for candidate in candidates {
+        let words: Vec<String> = candidate.split_whitespace().map(str::to_owned).collect();
+        let Some((program, arguments)) = words.split_first() else {
+            continue;
+        };
+        if docker::capture(Command::new(program).args(arguments).arg("version"), b"").is_ok() {
+            return Ok(words);
+        }
+    }
+    bail!(
+        "Docker Compose is not installed; install the `docker compose` plugin, or docker-compose 1.29"
+    )
+}
