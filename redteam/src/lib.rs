@@ -1,1 +1,0 @@
-//! Attacks a deployment from inside a sandbox.
