@@ -1,0 +1,63 @@
+CARGO ?= cargo
+PROFILE ?= release
+BIN ?= bin
+
+TARGET_DIR := $(or $(CARGO_TARGET_DIR),target)
+OUT = $(TARGET_DIR)/$(shell rustc --print host-tuple)/$(patsubst dev,debug,$(PROFILE))
+BINARIES := bulkhead $(addprefix bulkhead-,demo-model egress-proxy gateway guest init isolator keyvault probe redteam)
+DOCKER_SOCKET := $(or $(patsubst unix://%,%,$(DOCKER_HOST)),/var/run/docker.sock)
+
+# Tests have a build of their own, so that they leave `bin` alone.
+TEST_BIN := $(abspath $(TARGET_DIR))/test-bin
+TEST_BUILD := PROFILE=dev BIN=$(TEST_BIN)
+
+export PATH := $(CURDIR)/.tools/bin:$(PATH)
+
+.NOTPARALLEL:
+.PHONY: build demo gvisor test lint tools test-build test-rust test-demo test-redteam
+
+## Static binaries, in bin/.
+build:
+	$(CARGO) build --locked --workspace --profile $(PROFILE) $(if $(filter dev,$(PROFILE)),--all-targets)
+	@install -d $(BIN)
+	@install -C $(addprefix $(OUT)/,$(BINARIES)) $(BIN)
+	@echo "docker:x:$$(stat -Lc %g $(DOCKER_SOCKET) 2>/dev/null || echo 0):" >$(BIN)/group
+
+## Starts the demo posture and has an agent work in it. It needs no key.
+demo: build
+	@scripts/demo.sh $(BIN)/bulkhead
+
+## Installs gVisor and registers it with the running engine.
+gvisor:
+	scripts/gvisor.sh
+
+## Every check. It gets its own tools and images, and gVisor.
+test: lint test-rust test-demo test-redteam
+
+tools:
+	scripts/tools.sh
+
+lint: tools
+	$(CARGO) fmt --all --check
+	$(CARGO) clippy --locked --workspace --all-targets -- --deny warnings
+	buf lint proto
+	buf format --diff --exit-code proto
+	shellcheck --external-sources $$(git ls-files '*.sh' .ci/run)
+	actionlint
+	ruff check --quiet .
+	ruff format --check --quiet .
+
+test-build: tools gvisor
+	scripts/test-images.sh
+	$(MAKE) build $(TEST_BUILD)
+
+# The end-to-end tests' shared deployments are removed after they exit, under this lock.
+test-rust: test-build
+	BULKHEAD_BIN=$(TEST_BIN) $(CARGO) test --locked --workspace --all-targets --no-fail-fast; \
+	status=$$?; flock $(TEST_BIN)/cleanup.lock true; exit $$status
+
+test-demo: test-build
+	tests/demo.sh $(TEST_BUILD)
+
+test-redteam: test-build
+	BULKHEAD_BIN=$(TEST_BIN) tests/redteam.sh $(TARGET_DIR)

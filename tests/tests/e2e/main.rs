@@ -1,0 +1,11 @@
+//! The whole product, on the real engine and gVisor. Only upstream servers are stand-ins.
+
+#![allow(clippy::unwrap_used)]
+
+mod chat;
+mod compose;
+mod grpcurl;
+mod mesh;
+mod mistakes;
+mod sdks;
+mod sessions;
