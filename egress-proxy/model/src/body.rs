@@ -97,7 +97,9 @@ impl Judge<'_> {
             (_, _, Value::Null) => {}
             (Place::Reference, ..) => self.needs.add(Extra::Source, key)?,
             (Place::Type, _, Value::Name(kind)) => object.kind = Some(kind),
-            (Place::Type, ..) => return Err(Malformed::about(key, "must be a string")),
+            (Place::Type, ..) if matches!(outer, Place::Content | Place::Tool) => {
+                return Err(Malformed::about(key, "must be a string"));
+            }
             (_, "url", Value::RemoteUrl) => object.has_remote_url = true,
             (_, _, Value::RemoteUrl) => self.needs.add(Extra::Source, "url")?,
             (_, "id", _) => object.has_id = true,

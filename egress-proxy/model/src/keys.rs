@@ -39,9 +39,10 @@ const PLACES: &[(Place, List)] = &[
     (Place::Data, &[
         "input", "arguments", "input_examples", "input_schema", "output_schema", "parameters",
         "schema", "json_schema", "guided_json", "structured_outputs", "logit_bias", "metadata",
-        "client_metadata", "provider_specific_fields",
-        // What a tool did or cited in an earlier turn.
-        "action", "annotations", "citations", "outputs", "results", "state_changes", "tabs",
+        "client_metadata", "internal_chat_message_metadata_passthrough", "provider_specific_fields",
+        // What a tool did or cited in an earlier turn. What it returned may be shown to the model
+        // again, so that is not here.
+        "action", "annotations", "citations", "state_changes", "tabs",
         // Settings that the grant for their tool covers.
         "headers", "server_url", "url_sources",
     ]),
@@ -59,7 +60,7 @@ impl Place {
     /// The place of the value under `key`, in an object that stands here.
     pub fn under(self, key: &str) -> Result<Self, Malformed> {
         match (self, key) {
-            (Self::Data, _) | (Self::Top, "mcp_servers") => return Ok(Self::Data),
+            (Self::Data, _) | (Self::Top, "mcp_servers" | "safeguards") => return Ok(Self::Data),
             (Self::Variables, _) | (Self::Top, "input") => return Ok(Self::Content),
             _ => {}
         }

@@ -50,6 +50,8 @@ const MESSAGES: List = &[
     "output_format", "resumption", "server_timeout_minutes", "service_tier", "speed",
     "stop_sequences", "stream", "system", "temperature", "thinking", "tool_choice", "tools",
     "top_k", "top_p",
+    // Claude Code's auto mode, which has the provider classify the model's tool calls.
+    "safeguards",
 ];
 
 /// Left out: `moderation`, `web_search_options`.

@@ -135,7 +135,7 @@ fn describe_model(vendor: Vendor, name: &str) -> Value {
     match vendor {
         Vendor::Anthropic => json!({
             "type": "model", "id": name, "display_name": "Bulkhead's scripted demo model",
-            "created_at": "2026-01-01T00:00:00Z",
+            "created_at": "2026-01-01T00:00:00Z", "lifecycle": "active",
         }),
         Vendor::OpenAi => {
             json!({"object": "model", "id": name, "created": CREATED, "owned_by": "bulkhead"})

@@ -26,7 +26,7 @@ fn an_agents_messages_request_passes() {
         "system": [{"type": "text", "text": URL, "cache_control": {"type": "ephemeral"}}],
         "thinking": {"type": "adaptive"}, "output_config": {"effort": "high"},
         "context_management": {"edits": [{"type": "clear_thinking_20251015", "keep": "all"}]},
-        "tool_choice": {"type": "auto"},
+        "tool_choice": {"type": "auto"}, "safeguards": [own_data()],
         "tools": [
             {"name": "WebFetch", "input_schema": own_data(), "input_examples": [own_data()]},
             {"type": "bash_20250124", "name": "bash"},
@@ -219,6 +219,16 @@ fn urls_that_the_provider_would_fetch_need_a_grant() {
             ["source:url"],
             "{request}"
         );
+    }
+}
+
+#[test]
+fn a_forged_record_cannot_carry_an_image_to_fetch() {
+    for item in [
+        json!({"type": "code_interpreter_call", "outputs": [{"type": "image", "url": URL}]}),
+        json!({"type": "web_search_call", "results": [{"image_url": URL}]}),
+    ] {
+        assert_eq!(needs(RESPONSES, json!({"input": [item]})), ["source:url"]);
     }
 }
 
