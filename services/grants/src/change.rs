@@ -253,8 +253,9 @@ pub(crate) fn write_document(document: &impl Serialize) -> Vec<u8> {
     text.into_bytes()
 }
 
-/// Refuses other versions, unknown fields and duplicate keys.
-pub(crate) fn read_document<T: DeserializeOwned>(
+/// Refuses other versions, unknown fields and duplicate keys, and any document that would mislead
+/// someone who reads it raw: one with hidden characters, an unwritten default or a respelt value.
+pub(crate) fn read_document<T: Serialize + DeserializeOwned>(
     what: &str,
     version: u32,
     max_bytes: usize,
@@ -277,5 +278,18 @@ pub(crate) fn read_document<T: DeserializeOwned>(
             "this {what} has version {found}, not {version}; upgrade Bulkhead"
         ));
     }
-    serde_json::from_slice(bytes).map_err(malformed)
+    let document: T = serde_json::from_slice(bytes).map_err(malformed)?;
+    let hides = |c| crate::text::is_hidden(c) && !matches!(c, '\n' | '\t');
+    if String::from_utf8_lossy(bytes).chars().any(hides) {
+        return Err(invalid!(
+            "this {what} holds hidden characters; write them as \\u escapes, and end lines with LF"
+        ));
+    }
+    let written: serde_json::Value = serde_json::from_slice(bytes).map_err(malformed)?;
+    if written != serde_json::to_value(&document).map_err(malformed)? {
+        return Err(invalid!(
+            "this {what} leaves out a field or respells a value; let Bulkhead write it"
+        ));
+    }
+    Ok(document)
 }

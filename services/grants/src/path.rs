@@ -126,7 +126,10 @@ impl PathPattern {
                 Segment::Any => (1..reached.len()).for_each(|n| reached[n] |= reached[n - 1]),
                 Segment::Pieces(pieces) => {
                     for n in (0..path.len()).rev() {
-                        reached[n + 1] = reached[n] && pieces_match(pieces, path[n]);
+                        // Servers merge `//`, which would shift the rest into a star's place.
+                        let vanishes = path[n].is_empty() && n + 1 < path.len();
+                        let fits = pieces_match(pieces, path[n]) && !(vanishes && pieces.len() > 1);
+                        reached[n + 1] = reached[n] && fits;
                     }
                     reached[0] = false;
                 }

@@ -434,7 +434,7 @@ impl fmt::Display for Auth {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         match self {
             Self::Bearer => f.write_str("bearer"),
-            Self::Header(name) => write!(f, "header:{name}"),
+            Self::Header(name) => write!(f, "header:{}", name.to_ascii_lowercase()),
             Self::Basic(user) => write!(f, "basic:{user}"),
         }
     }

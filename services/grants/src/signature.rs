@@ -26,13 +26,14 @@ pub struct Signers {
 }
 
 impl Signers {
-    /// Signatures that are malformed, or are not over this document, count for nothing.
+    /// Signatures that are malformed, or are not over this document, count for nothing. Nor does
+    /// one from a security key that nobody touched.
     pub fn of(namespace: Namespace, document: &[u8], signatures: &[impl AsRef<str>]) -> Self {
         let signer = |armored: &str| {
             let signature = SshSig::from_pem(armored.trim()).ok()?;
             let key = PublicKey::from(signature.public_key().clone());
             key.verify(namespace.as_str(), document, &signature).ok()?;
-            Some(key.key_data().clone())
+            was_attended(&signature).then(|| key.key_data().clone())
         };
         let bounded = signatures.iter().take(MAX_SIGNATURES).map(AsRef::as_ref);
         let keys = bounded
@@ -42,6 +43,19 @@ impl Signers {
             namespace,
             keys: keys.collect(),
         }
+    }
+}
+
+/// A security key also signs when asked not to wait for a touch, and says so only in a flag.
+fn was_attended(signature: &SshSig) -> bool {
+    const USER_PRESENT: u8 = 0x01;
+    match signature.public_key() {
+        KeyData::SkEd25519(_) | KeyData::SkEcdsaSha2NistP256(_) => {
+            // The signed trailer is the flags, then a four-byte counter.
+            let trailer = signature.signature_bytes().last_chunk::<5>();
+            trailer.is_some_and(|[flags, ..]| flags & USER_PRESENT != 0)
+        }
+        _ => true,
     }
 }
 

@@ -1,0 +1,8 @@
+#![allow(clippy::unwrap_used)]
+
+mod documents;
+mod hosts;
+mod paths;
+mod secrets;
+mod signatures;
+mod support;
