@@ -129,7 +129,8 @@ impl Ledger {
     }
 
     /// Stores the revocations and the changes that verify. Returns why each other change was
-    /// refused, by its id.
+    /// refused, by its id. A new change that cannot be judged, as the trust files are unreadable,
+    /// fails the call so that it is sent again: it may be one that takes something away.
     pub async fn apply(
         &self,
         request: ApplyRequest,
@@ -155,14 +156,17 @@ impl Ledger {
         self.refresh(&mut state);
 
         let (mut accepted, mut refused) = (Vec::new(), BTreeMap::new());
+        let mut unjudged = None;
         for signed in &request.changes {
             let id = ChangeId::of(&signed.document);
-            let (Ok(trust), held) = (&state.trust, state.record.changes.get(&id)) else {
-                refused.insert(
-                    id.to_string(),
-                    "the approvers file cannot be read".to_owned(),
-                );
-                continue;
+            let held = state.record.changes.get(&id);
+            let trust = match &state.trust {
+                Ok(trust) => trust,
+                Err(_) if held.is_some() => continue,
+                Err(why) => {
+                    unjudged = Some(why.clone());
+                    break;
+                }
             };
             if held.is_some_and(|(_, signers)| trust.has_quorum(signers)) {
                 continue;
@@ -209,6 +213,9 @@ impl Ledger {
         }
         self.publish(&mut state);
         stored?;
+        if let Some(why) = unjudged {
+            return Err(why.into());
+        }
         if request.complete {
             self.0.caught_up.send_replace(true);
         }
@@ -218,6 +225,9 @@ impl Ledger {
     /// Takes one use of a grant that counts them, for good. Returns how many have now been taken,
     /// or `None` if the grant is no longer active.
     pub async fn spend(&self, id: &GrantId) -> Result<Option<u64>, LedgerError> {
+        if !self.is_caught_up() {
+            return Err(LedgerError::NotCaughtUp);
+        }
         let mut state = self.0.state.lock().await;
         if !self
             .0

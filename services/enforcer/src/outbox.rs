@@ -17,6 +17,8 @@ use tokio::sync::Notify;
 const MAX_WAITING: u64 = 1_000_000;
 const BATCH_EVENTS: u32 = 512;
 const BATCH_BYTES: usize = 2 << 20;
+/// A longer detail is cut. An event too large for one reply would hold up all those behind it.
+const MAX_DETAIL_BYTES: usize = 32 * 1024;
 
 #[derive(Debug, thiserror::Error)]
 pub enum OutboxError {
@@ -60,7 +62,12 @@ impl Event {
     }
 
     pub fn detail(mut self, key: &str, value: impl Display) -> Self {
-        self.0.details.insert(key.to_owned(), value.to_string());
+        let mut value = value.to_string();
+        if value.len() > MAX_DETAIL_BYTES {
+            value.truncate(value.floor_char_boundary(MAX_DETAIL_BYTES));
+            value.push('…');
+        }
+        self.0.details.insert(key.to_owned(), value);
         self
     }
 }
