@@ -14,9 +14,9 @@ use tracing::Span;
 use tracing::field::Empty;
 use tracing::level_filters::LevelFilter;
 use tracing_opentelemetry::OpenTelemetrySpanExt;
-use tracing_subscriber::EnvFilter;
 use tracing_subscriber::layer::SubscriberExt;
 use tracing_subscriber::util::SubscriberInitExt;
+use tracing_subscriber::{EnvFilter, Layer};
 
 use crate::Service;
 
@@ -36,11 +36,14 @@ pub fn init(service: Service) {
         .json()
         .flatten_event(true)
         .with_span_list(false);
+    // Filtered apart from the logs, so that a quiet log costs no audit record its trace id.
+    let traces = tracing_opentelemetry::layer()
+        .with_tracer(provider.tracer("bulkhead"))
+        .with_filter(LevelFilter::INFO);
     // Tests run several services in one process; the first to arrive sets this up for all.
     let _ = tracing_subscriber::registry()
-        .with(filter)
-        .with(tracing_opentelemetry::layer().with_tracer(provider.tracer("bulkhead")))
-        .with(logs.with_writer(std::io::stderr))
+        .with(traces)
+        .with(logs.with_writer(std::io::stderr).with_filter(filter))
         .try_init();
 }
 

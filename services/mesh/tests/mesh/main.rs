@@ -1,0 +1,6 @@
+#![allow(clippy::unwrap_used)]
+
+mod identity;
+mod lifecycle;
+mod storage;
+mod support;
