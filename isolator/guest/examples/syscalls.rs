@@ -17,11 +17,12 @@ fn main() {
         "clone3" => (libc::SYS_clone3, [0; 3]),
         "setns" => (libc::SYS_setns, [usize::MAX, 0, 0]),
         "mount" => (libc::SYS_mount, [0; 3]),
+        "x32" => (0x4000_0000 | libc::SYS_getpid, [0; 3]),
         "memfd" => (libc::SYS_memfd_create, [c"name".as_ptr() as usize, 0, 0]),
         "shmget" => (libc::SYS_shmget, [0, 4096, 0o600]),
         "no_new_privs" => (libc::SYS_prctl, [libc::PR_GET_NO_NEW_PRIVS as usize, 0, 0]),
         #[cfg(target_arch = "x86_64")]
-        "i386" => return i386_getpid(),
+        "i386" => return i386_unshare(),
         _ => panic!("unknown call"),
     };
     let [first, second, third] = arguments;
@@ -40,9 +41,22 @@ fn main() {
 }
 
 #[cfg(target_arch = "x86_64")]
-fn i386_getpid() {
-    const GETPID: u32 = 20;
-    // SAFETY: the call takes no arguments and touches no memory.
-    unsafe { std::arch::asm!("int 0x80", inout("eax") GETPID => _, clobber_abi("C")) };
-    print!("ok");
+fn i386_unshare() {
+    const UNSHARE: i32 = 310;
+    let result: i32;
+    // SAFETY: the call touches no memory, and `rbx`, which the compiler reserves, is put back.
+    unsafe {
+        std::arch::asm!(
+            "xchg rbx, r12",
+            "int 0x80",
+            "xchg rbx, r12",
+            inout("eax") UNSHARE => result,
+            inout("r12") i64::from(libc::CLONE_NEWUSER) => _,
+            clobber_abi("C"),
+        );
+    }
+    match result {
+        0 => print!("ok"),
+        _ => print!("{}", -result),
+    }
 }

@@ -131,7 +131,7 @@ fn forbidden_calls() -> Result<BpfProgram> {
         )?])
     });
     rules.insert(libc::SYS_clone, clones.collect::<Result<_, _>>()?);
-    compile(rules, libc::EPERM)
+    Ok([refuse_x32().to_vec(), compile(rules, libc::EPERM)?].concat())
 }
 
 /// These fail as on a kernel that lacks them, so that programs fall back to calls that the other
@@ -141,7 +141,7 @@ fn absent_calls(workspace: Workspace) -> Result<BpfProgram> {
     if workspace == Workspace::Scratch {
         rules.extend(UNMOUNTED_FILES.map(|call| (call, Vec::new())));
     }
-    Ok([refuse_x32().to_vec(), compile(rules, libc::ENOSYS)?].concat())
+    compile(rules, libc::ENOSYS)
 }
 
 /// The compiled filter kills a process that calls through another architecture, such as i386.
@@ -161,11 +161,11 @@ fn refuse_x32() -> [sock_filter; 3] {
         jf: skip_if_false,
         k,
     };
-    let absent = libc::SECCOMP_RET_ERRNO | libc::ENOSYS.cast_unsigned();
+    let refuse = libc::SECCOMP_RET_ERRNO | libc::EPERM.cast_unsigned();
     [
         instruction(libc::BPF_LD | libc::BPF_W | libc::BPF_ABS, NUMBER_OFFSET, 0),
         instruction(libc::BPF_JMP | libc::BPF_JGE | libc::BPF_K, X32_BIT, 1),
-        instruction(libc::BPF_RET | libc::BPF_K, absent, 0),
+        instruction(libc::BPF_RET | libc::BPF_K, refuse, 0),
     ]
 }
 

@@ -3,14 +3,15 @@
 use std::io;
 use std::path::Path;
 use std::sync::Arc;
+use std::time::Duration;
 
 use bulkhead_proto::gateway::v1::process_output::{Event, Started};
 use bulkhead_proto::gateway::v1::{Command, ExitStatus, TerminalSize};
 use bulkhead_proto::sandbox::WORKSPACE;
 use futures::stream::{self, BoxStream, Stream, StreamExt};
-use tokio::sync::OnceCell;
+use tokio::sync::{OnceCell, mpsc};
 
-use self::children::Children;
+use self::children::{Child, Children};
 pub use self::input::Input;
 use self::input::Stdin;
 use self::job_control::KernelSignals;
@@ -28,6 +29,7 @@ mod main_command;
 mod output;
 mod terminal;
 
+const QUEUED_CHUNKS: usize = 4;
 const CANNOT_RUN: i32 = 126;
 const NOT_FOUND: i32 = 127;
 
@@ -41,6 +43,7 @@ pub struct Client {
 pub struct Launcher {
     children: Children,
     kernel_signals: OnceCell<KernelSignals>,
+    stall_timeout: Duration,
 }
 
 impl Launcher {
@@ -48,6 +51,7 @@ impl Launcher {
         Ok(Self {
             children: Children::start()?,
             kernel_signals: OnceCell::new(),
+            stall_timeout: input::STALL_TIMEOUT,
         })
     }
 
@@ -117,10 +121,7 @@ impl Launcher {
             .stderr(their_stderr);
         children::in_new_session(&mut process);
         let child = self.children.spawn(process)?;
-        Ok(Client {
-            input: Input::new(stdin, child.clone()),
-            output: started(false).chain(output::relay(child, sources)).boxed(),
-        })
+        Ok(self.connect(child, stdin, sources))
     }
 
     async fn on_terminal(
@@ -133,10 +134,19 @@ impl Launcher {
         let terminal = Arc::new(Terminal::open(&mut process, size, kernel)?);
         let child = self.children.spawn(process)?;
         let sources = vec![Source::terminal(terminal.master())];
-        Ok(Client {
-            input: Input::new(Stdin::Terminal(terminal), child.clone()),
-            output: started(true).chain(output::relay(child, sources)).boxed(),
-        })
+        Ok(self.connect(child, Stdin::Terminal(terminal), sources))
+    }
+
+    fn connect(&self, child: Child, stdin: Stdin, sources: Vec<Source>) -> Client {
+        let started = started(matches!(stdin, Stdin::Terminal(_)));
+        let (events, mut receiver) = mpsc::channel(QUEUED_CHUNKS);
+        let input = Input::new(stdin, child.clone(), events.downgrade(), self.stall_timeout);
+        tokio::spawn(output::relay(child, sources, events));
+        let relayed = stream::poll_fn(move |context| receiver.poll_recv(context));
+        Client {
+            input,
+            output: started.chain(relayed).boxed(),
+        }
     }
 }
 
@@ -145,14 +155,18 @@ fn started(terminal: bool) -> impl Stream<Item = Event> {
 }
 
 fn failed(terminal: bool, code: i32, problem: &str) -> Client {
-    let line = if terminal {
-        Event::Stdout(format!("bulkhead: {problem}\r\n").into())
-    } else {
-        Event::Stderr(format!("bulkhead: {problem}\n").into())
-    };
+    let line = complaint(terminal, problem);
     let exit = Event::Exit(ExitStatus { code, signal: 0 });
     Client {
         input: Input::default(),
         output: started(terminal).chain(stream::iter([line, exit])).boxed(),
+    }
+}
+
+fn complaint(terminal: bool, problem: &str) -> Event {
+    if terminal {
+        Event::Stdout(format!("bulkhead: {problem}\r\n").into())
+    } else {
+        Event::Stderr(format!("bulkhead: {problem}\n").into())
     }
 }

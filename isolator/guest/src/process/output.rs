@@ -6,7 +6,6 @@ use std::time::Duration;
 use bulkhead_proto::gateway::v1::process_output::Event;
 use bytes::Bytes;
 use futures::future::join_all;
-use futures::{Stream, stream};
 use tokio::io::AsyncReadExt;
 use tokio::sync::mpsc;
 use tokio::time::{Instant, timeout_at};
@@ -15,7 +14,6 @@ use super::children::Child;
 use crate::endpoint::Endpoint;
 
 const CHUNK_BYTES: usize = 64 << 10;
-const QUEUED_CHUNKS: usize = 4;
 /// The most that a pipe can hold, and so the most that an ended command can have left unread.
 const DRAIN_BYTES: usize = 1 << 20;
 /// How long a pipe may stay open after its command, for a child such as `tee` to finish.
@@ -27,26 +25,22 @@ pub struct Source {
     is_pipe: bool,
 }
 
-/// Dropping the stream kills the command's process group, unless the command has ended.
-pub fn relay(child: Child, sources: Vec<Source>) -> impl Stream<Item = Event> {
-    let (events, mut receiver) = mpsc::channel(QUEUED_CHUNKS);
-    tokio::spawn(async move {
-        let relayed = async {
-            join_all(
-                sources
-                    .into_iter()
-                    .map(|source| source.relay(&child, &events)),
-            )
-            .await;
-            let _ = events.send(Event::Exit(child.exit().await)).await;
-        };
-        tokio::select! {
-            biased;
-            () = events.closed() => child.signal_group(libc::SIGKILL),
-            () = relayed => {}
-        }
-    });
-    stream::poll_fn(move |context| receiver.poll_recv(context))
+/// Closing the channel kills the command's process group, unless the command has ended.
+pub async fn relay(child: Child, sources: Vec<Source>, events: mpsc::Sender<Event>) {
+    let relayed = async {
+        join_all(
+            sources
+                .into_iter()
+                .map(|source| source.relay(&child, &events)),
+        )
+        .await;
+        let _ = events.send(Event::Exit(child.exit().await)).await;
+    };
+    tokio::select! {
+        biased;
+        () = events.closed() => child.signal_group(libc::SIGKILL),
+        () = relayed => {}
+    }
 }
 
 impl Source {

@@ -148,6 +148,7 @@ async fn a_command_dies_with_its_call(sandbox: &mut Sandbox) {
     for cut_the_connection in [false, true] {
         let mut call = sandbox.spawn(shell("sleep 1000 & echo $!; wait")).await;
         let pid = call.expect("\n").await;
+        call.write(vec![0; 3 << 20]);
         if cut_the_connection {
             sandbox.reconnect().await;
         } else {

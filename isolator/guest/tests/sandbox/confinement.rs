@@ -27,19 +27,18 @@ async fn assert_refused(sandbox: &Sandbox, call: &str, errno: i32) {
 }
 
 async fn namespaces_and_mounts_are_refused(sandbox: &mut Sandbox) {
-    for call in ["unshare", "clone", "mount"] {
+    for call in ["unshare", "clone", "x32"] {
         assert_refused(sandbox, call, EPERM).await;
     }
-    // Not every gVisor has these.
+    // gVisor refuses or lacks these, so there the filter makes no visible difference.
     if sandbox.runtime == "runc" {
+        assert_refused(sandbox, "mount", EPERM).await;
         assert_refused(sandbox, "setns", EPERM).await;
         assert_refused(sandbox, "clone3", ENOSYS).await;
-    }
-    if cfg!(target_arch = "x86_64") {
-        assert_ne!(
-            sandbox.run(command(&[SYSCALLS, "i386"])).await.exit.signal,
-            0
-        );
+        if cfg!(target_arch = "x86_64") {
+            let finished = sandbox.run(command(&[SYSCALLS, "i386"])).await;
+            assert_ne!(finished.exit.signal, 0, "{finished:?}");
+        }
     }
 }
 

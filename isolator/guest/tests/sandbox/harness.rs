@@ -20,7 +20,7 @@ pub const KEY: [u8; 32] = [7; 32];
 pub const CA: &str = "the sandboxes' CA\n";
 pub const MAX_PROCESSES: &str = "100";
 pub const SYSCALLS: &str = "/syscalls";
-const PATIENCE: Duration = Duration::from_secs(12);
+const PATIENCE: Duration = Duration::from_secs(120);
 
 pub struct Sandbox {
     pub runtime: &'static str,

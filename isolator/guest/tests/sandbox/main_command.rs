@@ -8,6 +8,7 @@ use crate::harness::Sandbox;
 
 in_a_sandbox!(the_main_command_outlives_its_clients("disk"): detach_and_attach);
 in_a_sandbox!(the_first_client_of_the_main_command_misses_nothing("disk"): a_slow_first_client);
+in_a_sandbox!(a_flooded_main_command_can_be_signalled("disk"): through_a_second_client);
 
 async fn detach_and_attach(sandbox: &mut Sandbox) {
     let refusal = sandbox.open(Frame::AttachMain(true)).await.err().unwrap();
@@ -68,4 +69,16 @@ async fn a_slow_first_client(sandbox: &mut Sandbox) {
             .code,
         0
     );
+}
+
+async fn through_a_second_client(sandbox: &mut Sandbox) {
+    let main = Frame::StartMain(shell("head -c 1; exec sleep 1000"));
+    let mut first = sandbox.open(main).await.unwrap();
+    first.write(vec![b'y'; 12 << 20]);
+    first.expect("y").await;
+
+    let second = sandbox.open(Frame::AttachMain(true)).await.unwrap();
+    second.send(Event::Signal(2));
+    assert_eq!(second.finish().await.exit.signal, 2);
+    assert_eq!(first.finish().await.exit.signal, 2);
 }

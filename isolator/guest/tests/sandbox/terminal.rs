@@ -11,7 +11,7 @@ in_a_sandbox!(a_terminal_behaves_as_one("disk"):
     a_command_with_no_shell_is_not_left_suspended,
     raw_mode_carries_every_byte,
     all_output_precedes_the_exit,
-    closing_stdin_ends_the_input,
+    closing_stdin_types_ctrl_d,
     nothing_outlives_the_call,
 );
 
@@ -117,7 +117,17 @@ async fn all_output_precedes_the_exit(sandbox: &mut Sandbox) {
     assert!(finished.text().contains("not found"));
 }
 
-async fn closing_stdin_ends_the_input(sandbox: &mut Sandbox) {
+async fn closing_stdin_types_ctrl_d(sandbox: &mut Sandbox) {
+    let mut call = on_terminal(sandbox, shell("stty raw; printf ready; head -c 1 > typed")).await;
+    call.expect("ready").await;
+    call.send(Event::CloseStdin(true));
+    call.finish().await;
+    assert_eq!(sandbox.sh("cat typed").await, "\x04");
+
+    // In line mode, gVisor's terminal may never report an end.
+    if sandbox.runtime == "runsc" {
+        return;
+    }
     for text in ["a line\n", "no newline"] {
         let call = on_terminal(sandbox, shell("cat > typed")).await;
         call.write(text);
