@@ -102,7 +102,7 @@ pub struct CommandOptions {
 
 impl Run {
     pub async fn run(self, app: &App) -> Result<u8> {
-        let client = app.connect().await?;
+        let (client, stream_client) = connect_twice(app).await?;
         let mut signals = Signals::catch()?;
         let command = self.options.command(self.argv);
         let detached = self.detach.then(|| command.clone());
@@ -121,7 +121,7 @@ impl Run {
             delete_session_on_exit: disposable,
         };
         let mut relay = Relay::new(&mut signals, Blocked::new(&client, &id, None));
-        let ending = exec(&client, &mut relay, start).await;
+        let ending = exec(&stream_client, &mut relay, start).await;
         let unused = !relay.has_started();
         let abandoned = matches!(ending, Ok(Ending::Abandoned(_)));
         let exited = matches!(ending, Ok(Ending::Exited(_)));
@@ -151,7 +151,7 @@ impl Run {
 
 impl Exec {
     pub async fn run(self, app: &App) -> Result<u8> {
-        let client = app.connect().await?;
+        let (client, stream_client) = connect_twice(app).await?;
         let id = self.id.session(&client).await?;
         let start = exec_request::Start {
             session_id: id.to_string(),
@@ -160,7 +160,7 @@ impl Exec {
         };
         let blocked = Blocked::new(&client, &id, Some(Timestamp::now()));
         let ending = exec(
-            &client,
+            &stream_client,
             &mut Relay::new(&mut Signals::catch()?, blocked),
             start,
         )
@@ -171,14 +171,14 @@ impl Exec {
 
 impl Attach {
     pub async fn run(self, app: &App) -> Result<u8> {
-        let client = app.connect().await?;
+        let (client, stream_client) = connect_twice(app).await?;
         let id = self.id.session(&client).await?;
         let streams = Streams {
             terminal: stdin().is_terminal() && stdout().is_terminal(),
             close_stdin: self.close_stdin,
         };
         let blocked = Blocked::new(&client, &id, Some(Timestamp::now()));
-        let (mut sessions, first) = (client.sessions(), id.to_string());
+        let (mut sessions, first) = (stream_client.sessions(), id.to_string());
         let ending = Relay::new(&mut Signals::catch()?, blocked)
             .run(streams, |inputs| {
                 let frames = stream::iter([attach_request::Frame::SessionId(first)])
@@ -215,6 +215,12 @@ fn parse_variable(text: &str) -> Result<(String, String), &'static str> {
     let pair = text.split_once('=').filter(|(key, _)| !key.is_empty());
     let (key, value) = pair.ok_or("write it as KEY=VALUE")?;
     Ok((key.to_owned(), value.to_owned()))
+}
+
+/// A command's stream gets a connection to itself. Stdin that it leaves unread fills the
+/// connection's flow-control window, and would hold up every other call, even the one to stop it.
+async fn connect_twice(app: &App) -> Result<(Client, Client)> {
+    tokio::try_join!(app.connect(), app.connect())
 }
 
 async fn exec(

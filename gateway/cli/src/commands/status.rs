@@ -20,15 +20,15 @@ impl Status {
         let mut service = app.connect().await?.status();
         let status = service.get_status(pb::GetStatusRequest {}).await?;
         let status = status.into_inner();
-        if app.json {
-            output::json(&json::status(&status))?;
+        let printed = if app.json {
+            output::json(&json::status(&status))
         } else {
-            describe(&status, &app.home.address()?).print()?;
-        }
+            describe(&status, &app.home.address()?).print()
+        };
         if let Some(service) = status.services.iter().find(|service| !service.ready) {
             bail!("the {} is not ready: {}", service.name, service.problem);
         }
-        Ok(())
+        printed
     }
 }
 

@@ -1,0 +1,15 @@
+//! The real binary against a stand-in gateway that lies, breaks or is merely hostile.
+
+#![allow(clippy::unwrap_used)]
+
+mod approvals;
+mod chat;
+mod connection;
+mod gateway;
+mod host;
+mod operators;
+mod processes;
+mod pty;
+mod secrets;
+mod views;
+mod watch;
