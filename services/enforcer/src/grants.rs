@@ -12,9 +12,19 @@ use jiff::Timestamp;
 #[derive(Default)]
 pub(crate) struct Record {
     pub(crate) changes: HashMap<ChangeId, (Arc<Change>, Signers)>,
+    /// The signatures that each change's signers were read from.
+    pub(crate) signatures: HashMap<ChangeId, Vec<String>>,
     /// Ids of grants and of whole changes.
     pub(crate) revocations: HashSet<String>,
     pub(crate) uses: HashMap<GrantId, u64>,
+}
+
+impl Record {
+    pub(crate) fn hold(&mut self, change: Change, signers: Signers, signatures: Vec<String>) {
+        let id = change.id().clone();
+        self.signatures.insert(id.clone(), signatures);
+        self.changes.insert(id, (Arc::new(change), signers));
+    }
 }
 
 /// Whether a grant counts. Where several reasons apply, it has the first.

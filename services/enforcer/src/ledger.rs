@@ -168,7 +168,9 @@ impl Ledger {
                     break;
                 }
             };
-            if held.is_some_and(|(_, signers)| trust.has_quorum(signers)) {
+            // A further signature is kept, so that the grant outlasts its first signer's key.
+            let is_news = state.record.signatures.get(&id) != Some(&signed.signatures);
+            if !is_news && held.is_some_and(|(_, signers)| trust.has_quorum(signers)) {
                 continue;
             }
             match trust.verify_change(&signed.document, &signed.signatures) {
@@ -201,14 +203,11 @@ impl Ledger {
         };
         let stored = stored.await;
         if stored.is_ok() {
-            for (change, signers) in accepted
-                .into_iter()
-                .map(|(verified, _)| verified.into_parts())
-            {
+            for (verified, signed) in accepted {
+                let (change, signers) = verified.into_parts();
                 state
                     .record
-                    .changes
-                    .insert(change.id().clone(), (Arc::new(change), signers));
+                    .hold(change, signers, signed.signatures.clone());
             }
         }
         self.publish(&mut state);
@@ -305,10 +304,7 @@ async fn load(database: &Database) -> anyhow::Result<Record> {
     for (document, signatures) in changes.fetch_all(readers).await? {
         let signatures: Vec<String> = serde_json::from_str(&signatures)?;
         let signers = Signers::of(Namespace::Change, &document, &signatures);
-        let change = Change::parse(document)?;
-        record
-            .changes
-            .insert(change.id().clone(), (Arc::new(change), signers));
+        record.hold(Change::parse(document)?, signers, signatures);
     }
 
     let revocations = sqlx::query_scalar::<_, String>("SELECT id FROM ledger_revocations");

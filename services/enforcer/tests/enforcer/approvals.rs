@@ -108,6 +108,22 @@ async fn raising_the_quorum_suspends_a_grant_until_another_person_signs() {
 }
 
 #[tokio::test]
+async fn a_grant_that_another_approver_has_signed_since_outlasts_the_first_key() {
+    let rig = Rig::start().await;
+    let (change, bob) = (rig.grant(egress()).await, SigningKey::generate());
+    let (alices, bobs) = (rig.fixture.key.public_key(), bob.public_key());
+    rig.set_approvers(&format!("alice {alices}\nbob {bobs}"))
+        .await;
+    let mut signed = rig.fixture.signed(&change);
+    let second = bob.sign(Namespace::Change, change.bytes()).unwrap();
+    signed.signatures.push(second);
+    rig.send(vec![signed], vec![]).await.unwrap();
+
+    rig.set_approvers(&format!("bob {bobs}")).await;
+    assert_eq!(rig.state(&change).await, Some(Active));
+}
+
+#[tokio::test]
 async fn unreadable_approvers_suspend_everything_and_revocations_still_land() {
     let rig = Rig::start().await;
     let (kept, revoked) = (rig.grant(egress()).await, rig.grant(egress()).await);
