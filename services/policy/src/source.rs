@@ -60,6 +60,8 @@ pub(crate) fn explain(text: &str, error: &toml::de::Error) -> (usize, String) {
     } else if is_duplicate {
         "this key appears twice; keep one, and start each grant with its own [[table]] line"
             .to_owned()
+    } else if line.starts_with("```") {
+        "this is a Markdown fence; delete the ``` lines".to_owned()
     } else if cause.contains("escape") {
         format!("{cause}; write a backslash as \\\\, or put the text in 'single quotes'")
     } else if line.contains(['“', '”', '„', '‘', '’', '«', '»']) {

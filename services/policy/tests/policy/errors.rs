@@ -68,6 +68,7 @@ fn each_mistake_gets_its_line_and_its_remedy() {
         ("[limits]\nlifetime=8", 3, "\"8h\""),
         ("[limits]\nmemory=4g", 3, "key = \"text\""),
         ("image='my agent'", 2, "no spaces"),
+        ("```", 2, "Markdown"),
         ("workspace=“disk”", 2, "straight"),
         ("workspace\u{a0}= 'disk'", 2, "U+00A0"),
         ("persona=\"C:\\work\"", 2, "single quotes"),
