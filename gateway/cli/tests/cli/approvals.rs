@@ -139,6 +139,47 @@ fn a_policy_file_that_is_in_force_changes_nothing() {
 }
 
 #[test]
+fn the_gateway_pins_an_image_only_if_the_local_engine_cannot() {
+    let host = Host::new();
+    host.hold([]);
+    let id = format!("sha256:{}", "ab".repeat(32));
+    host.gateway
+        .always("ResolveImage", pb::ResolveImageResponse { id: id.clone() });
+    let submit = |image| {
+        host.run(&format!(
+            "change submit --kind image -g dev --value {image} --json"
+        ))
+    };
+
+    let local = submit("bulkhead-test-busybox").succeeds();
+    assert!(
+        !local.stdout.contains(&id),
+        "run scripts/test-images.sh first"
+    );
+    let remote = submit("bulkhead-test-absent").succeeds();
+    assert!(remote.stdout.contains(&id) && remote.stderr.contains("the gateway's word"));
+}
+
+#[test]
+fn a_grant_is_revoked_by_the_short_id_that_is_listed() {
+    let host = Host::new();
+    let change = host.request_for("good.test");
+    host.hold([approved_by(&change, &["alice"])]);
+    host.list_grants_of(&[&change]);
+    let revoked = host.gateway.on("RevokeGrant", |_: pb::RevokeGrantRequest| {
+        let grant = Some(pb::Grant::default());
+        Ok(pb::RevokeGrantResponse { grant })
+    });
+    let short = format!("{}.0", start_of(change.id()));
+    assert!(host.run("grant list").stdout.contains(&short));
+    for id in [&short, start_of(change.id())] {
+        host.run(&format!("grant revoke {id}")).succeeds();
+    }
+    let ids = Vec::from_iter(revoked.all().into_iter().map(|request| request.id));
+    assert_eq!(ids, vec![format!("{}.0", change.id()); 2]);
+}
+
+#[test]
 fn without_a_prompt_approve_needs_the_whole_id() {
     let host = Host::new();
     let change = host.request_for("good.test");
