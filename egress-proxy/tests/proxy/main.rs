@@ -1,0 +1,15 @@
+//! The real proxy, in process, against servers on loopback.
+
+#![allow(clippy::unwrap_used)]
+
+mod sandbox;
+mod server;
+mod vault;
+mod world;
+
+mod budgets;
+mod hosts;
+mod models;
+mod secrets;
+mod service;
+mod streams;
