@@ -125,7 +125,7 @@ impl Run {
         let unused = !relay.has_started();
         let abandoned = matches!(ending, Ok(Ending::Abandoned(_)));
         let exited = matches!(ending, Ok(Ending::Exited(_)));
-        let status = conclude(&client, &id, ending, true).await;
+        let status = conclude(&client, &id, &relay, ending, true).await;
 
         let tidied = if unused || (abandoned && disposable) {
             signals.or_interrupt(session::delete(&client, &id)).await
@@ -159,13 +159,10 @@ impl Exec {
             ..Default::default()
         };
         let blocked = Blocked::new(&client, &id, Some(Timestamp::now()));
-        let ending = exec(
-            &stream_client,
-            &mut Relay::new(&mut Signals::catch()?, blocked),
-            start,
-        )
-        .await;
-        conclude(&client, &id, ending, false).await
+        let mut signals = Signals::catch()?;
+        let mut relay = Relay::new(&mut signals, blocked);
+        let ending = exec(&stream_client, &mut relay, start).await;
+        conclude(&client, &id, &relay, ending, false).await
     }
 }
 
@@ -179,7 +176,9 @@ impl Attach {
         };
         let blocked = Blocked::new(&client, &id, Some(Timestamp::now()));
         let (mut sessions, first) = (stream_client.sessions(), id.to_string());
-        let ending = Relay::new(&mut Signals::catch()?, blocked)
+        let mut signals = Signals::catch()?;
+        let mut relay = Relay::new(&mut signals, blocked);
+        let ending = relay
             .run(streams, |inputs| {
                 let frames = stream::iter([attach_request::Frame::SessionId(first)])
                     .chain(inputs.map(attach_request::Frame::Input))
@@ -188,7 +187,7 @@ impl Attach {
                 replies.try_flatten_stream().map_ok(|reply| reply.output)
             })
             .await;
-        conclude(&client, &id, ending, true).await
+        conclude(&client, &id, &relay, ending, true).await
     }
 }
 
@@ -249,6 +248,7 @@ async fn exec(
 async fn conclude(
     client: &Client,
     id: &SessionId,
+    relay: &Relay<'_>,
     ending: Result<Ending>,
     is_main: bool,
 ) -> Result<u8> {
@@ -268,7 +268,7 @@ async fn conclude(
         }
         Ok(Ending::Detached) => Err(Interrupted(signals::HANG_UP).into()),
         Ok(Ending::Abandoned(signal)) => Err(Interrupted(signal).into()),
-        Err(error) if error.is::<Interrupted>() => Err(error),
+        Err(error) if error.is::<Interrupted>() || !relay.has_started() => Err(error),
         Err(error) => {
             let why = session::why_stopped(client, id).await;
             Err(why.map_or(error, |why| anyhow!(why)))

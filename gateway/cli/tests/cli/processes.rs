@@ -230,6 +230,7 @@ fn bulkheads_own_failures_are_125_and_never_a_success() {
     host.gateway
         .always("GetSession", pb::GetSessionResponse { session });
     host.run(RUN).fails(125, "ran out of memory");
+    host.run(&format!("attach {SESSION}")).fails(125, "Attach");
     assert!(!host.gateway.was_called("DeleteSession"));
 
     assert_eq!(host.run("run --no-such-flag").code, Some(125));
