@@ -66,8 +66,11 @@ impl Session {
         if unrecorded > 0 {
             event = event.detail("unrecorded", unrecorded);
         }
-        if let Err(error) = self.proxy.outbox.record(event).await {
-            tracing::error!(rule = refusal.rule, "a refusal went unrecorded: {error}");
+        // On a task of its own, so that hanging up hides nothing.
+        let (outbox, rule) = (self.proxy.outbox.clone(), refusal.rule);
+        let recording = self.tasks.spawn(async move { outbox.record(event).await });
+        if let Ok(Err(error)) = recording.await {
+            tracing::error!(rule, "a refusal went unrecorded: {error}");
         }
     }
 }

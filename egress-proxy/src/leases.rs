@@ -10,8 +10,8 @@ use bulkhead_mesh::{Channel, Mesh, Service};
 use bulkhead_proto::keyvault::v1::keyvault_service_client::KeyvaultServiceClient;
 use bulkhead_proto::keyvault::v1::{LeaseSecretRequest, WatchRecallsRequest};
 use futures::SinkExt;
+use http::HeaderMap;
 use http::header::AUTHORIZATION;
-use http::{HeaderMap, HeaderName, HeaderValue};
 use tonic::{Code, Status};
 use zeroize::Zeroizing;
 
@@ -28,7 +28,7 @@ type Keyvault = KeyvaultServiceClient<Channel>;
 
 /// A secret, ready to send and to mask.
 pub struct Lease {
-    header: (HeaderName, HeaderValue),
+    headers: HeaderMap,
     pub spellings: Arc<Spellings>,
 }
 
@@ -118,29 +118,47 @@ impl Lease {
         if secret.is_empty() || !secret.iter().all(printable) {
             return None;
         }
-        let auth = match rule {
-            Rule::Egress(rule) => rule.auth.clone(),
-            Rule::Model(rule) if rule.api == Api::Anthropic => Auth::Header("x-api-key".into()),
-            _ => Auth::Bearer,
-        };
-        let (name, value, user) = match &auth {
-            Auth::Bearer => (AUTHORIZATION, headers::sensitive("Bearer ", secret), None),
-            Auth::Header(name) => (name.parse().ok()?, headers::sensitive("", secret), None),
-            Auth::Basic(user) => {
-                let token = headers::basic_token(user.as_bytes(), secret);
-                let value = headers::sensitive("Basic ", token.as_bytes());
-                (AUTHORIZATION, value, Some(user.as_str()))
-            }
-        };
+        let (mut added, mut basic_user) = (HeaderMap::new(), None);
+        for auth in ways_to_send(rule) {
+            let (name, value) = match auth {
+                Auth::Bearer => (AUTHORIZATION, headers::sensitive("Bearer ", secret)),
+                Auth::Header(name) => (name.parse().ok()?, headers::sensitive("", secret)),
+                Auth::Basic(user) => {
+                    let token = headers::basic_token(user.as_bytes(), secret);
+                    basic_user = Some(user);
+                    (
+                        AUTHORIZATION,
+                        headers::sensitive("Basic ", token.as_bytes()),
+                    )
+                }
+            };
+            added.insert(name, value?);
+        }
+        let spellings = Spellings::of(str::from_utf8(secret).ok()?, basic_user.as_deref());
         Some(Self {
-            header: (name, value?),
-            spellings: Arc::new(Spellings::of(str::from_utf8(secret).ok()?, user)),
+            headers: added,
+            spellings: Arc::new(spellings),
         })
     }
 
-    /// Replaces whatever the sandbox put in that header.
+    /// Replaces whatever the sandbox put in those headers.
     pub fn add_to(&self, headers: &mut HeaderMap) {
-        headers.insert(&self.header.0, self.header.1.clone());
+        headers.extend(self.headers.clone());
+    }
+}
+
+fn ways_to_send(rule: &Rule) -> Vec<Auth> {
+    match rule {
+        Rule::Egress(rule) => vec![rule.auth.clone()],
+        Rule::Model(rule) if rule.api == Api::Anthropic => {
+            let mut ways = vec![Auth::Header("x-api-key".to_owned())];
+            // Compatible servers differ in which of the two they read.
+            if bulkhead_model::provider_api(&rule.base_url.origin().host).is_none() {
+                ways.push(Auth::Bearer);
+            }
+            ways
+        }
+        _ => vec![Auth::Bearer],
     }
 }
 

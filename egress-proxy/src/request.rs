@@ -10,7 +10,7 @@
 use std::sync::Arc;
 
 use bulkhead_enforcer::{Grants, HeldGrant};
-use bulkhead_grants::{Api, Origin, RequestPath, Rule};
+use bulkhead_grants::{Api, GrantId, Origin, RequestPath, Rule};
 use bulkhead_model::{Call, Spent};
 use bytes::Bytes;
 use futures::StreamExt;
@@ -317,19 +317,21 @@ impl Exchange<'_> {
     /// The last step before sending: takes a use of a counted grant, and records the request.
     async fn allow(&mut self, grant: &HeldGrant) -> Result<(), Refusal> {
         let (session, id) = (self.session, grant.id());
-        let outbox = &session.proxy.outbox;
         if grant.grant().uses.is_some() {
-            let uses = session
-                .proxy
-                .ledger
-                .spend(id)
-                .await?
-                .ok_or_else(grant_ended)?;
-            let used = session.event("grant.used").detail("grant", id);
-            outbox.record(used.detail("uses", uses)).await?;
+            // On a task of its own, so that a hang-up cannot part a use from its record.
+            let spending = spend(session.clone(), id.clone()).in_current_span();
+            session
+                .tasks
+                .spawn(spending)
+                .await
+                .map_err(|_| grant_ended())??;
         }
         let allowed = session.request_event("request.allowed", &self.subject);
-        Ok(outbox.record(allowed.detail("grant", id)).await?)
+        Ok(session
+            .proxy
+            .outbox
+            .record(allowed.detail("grant", id))
+            .await?)
     }
 
     async fn refuse(&mut self, refusal: Refusal) -> Response<Body> {
@@ -357,6 +359,17 @@ impl Session {
             session: &self.id,
         }
     }
+}
+
+async fn spend(session: Arc<Session>, grant: GrantId) -> Result<(), Refusal> {
+    let uses = session.proxy.ledger.spend(&grant).await?;
+    let uses = uses.ok_or_else(grant_ended)?;
+    let used = session.event("grant.used").detail("grant", grant);
+    Ok(session
+        .proxy
+        .outbox
+        .record(used.detail("uses", uses))
+        .await?)
 }
 
 async fn inspect(

@@ -134,11 +134,7 @@ impl Proxy {
 
     pub(crate) async fn drain_sessions(&self) {
         let sessions = std::mem::take(&mut *lock(&self.sessions.open));
-        let drain = async |session: Arc<Session>| {
-            let _ = tokio::time::timeout(DRAIN_TIMEOUT, session.tasks.wait()).await;
-            session.end().await;
-        };
-        join_all(sessions.into_values().map(drain)).await;
+        join_all(sessions.into_values().map(Session::drain)).await;
     }
 
     async fn start_serving(self: &Arc<Self>, id: SessionId, group: GroupName) -> Result<(), Error> {
@@ -196,6 +192,11 @@ impl Session {
         // Read after the entry is made, so that a revocation is seen either here or by the sweep.
         let ended = has_ended(&self.proxy.ledger.subscribe().borrow(), grant);
         (!ended).then_some(running)
+    }
+
+    async fn drain(self: Arc<Self>) {
+        let _ = tokio::time::timeout(DRAIN_TIMEOUT, self.tasks.wait()).await;
+        self.end().await;
     }
 
     /// Returns once every connection is cut and every call is charged.

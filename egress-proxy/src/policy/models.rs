@@ -129,3 +129,33 @@ fn no_grant(api: Api, origin: Option<&Origin>) -> Refusal {
     );
     Refusal::blocked("no_model_grant", message)
 }
+
+#[cfg(test)]
+mod tests {
+    use bulkhead_enforcer::Grants;
+    use bulkhead_grants::SessionId;
+
+    use super::*;
+
+    #[test]
+    fn a_providers_host_is_a_model_server_on_any_port_and_with_no_grant() {
+        let policy = Policy {
+            grants: &Grants::default(),
+            group: &"dev".parse().unwrap(),
+            session: &SessionId::generate(),
+        };
+        for origin in ["API.Anthropic.com.", "http://api.openai.com:8080"] {
+            let refusal = policy.judge_tunnel(&origin.parse().unwrap()).err().unwrap();
+            assert_eq!((refusal.rule, refusal.proposal), ("model_server", None));
+        }
+        assert!(!policy.is_model_server(&"site.test".parse().unwrap()));
+    }
+
+    #[test]
+    fn every_name_for_loopback_is_one_server() {
+        let same = |a: &str, b: &str| same_server(&a.parse().unwrap(), &b.parse().unwrap());
+        assert!(same("http://localhost:11434", "https://127.0.0.2:11434"));
+        assert!(same("[::1]:11434", "0.0.0.0:11434"));
+        assert!(!same("localhost:11434", "localhost:11435"));
+    }
+}

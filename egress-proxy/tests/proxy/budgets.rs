@@ -101,7 +101,7 @@ async fn parallel_calls_wait_for_the_budget_that_others_have_reserved() {
     let calls = futures::future::join_all((0..10).map(|_| call(&world.sandbox, 600)));
     let answering = async {
         world.server.until_seen(2).await;
-        // A call that reserves nothing passes those that wait.
+        // One more round trip, in which any call that need not wait would be sent.
         world.sandbox.post("/anthropic/v1/files", "x").await;
         for reply in replies {
             reply.send(Response::new(costing(600).into())).unwrap();

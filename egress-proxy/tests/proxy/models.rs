@@ -3,6 +3,7 @@
 use axum::body::Body;
 use bulkhead_grants::{Api, Method, Posture, Rule, TunnelRule};
 use serde_json::{Value, json};
+use tokio::io::{AsyncReadExt, AsyncWriteExt};
 
 use crate::sandbox::{Reply, compress, next_chunk, over, request};
 use crate::world::{SECRET, World, loopback};
@@ -69,6 +70,10 @@ async fn a_call_goes_unchanged_with_the_real_key_and_no_credential_of_the_sandbo
         assert!(path.ends_with(seen.target()));
         assert_eq!(seen.body, body);
         assert_eq!(seen.head.headers[key], value);
+        assert_eq!(
+            seen.head.headers["authorization"],
+            format!("Bearer {SECRET}")
+        );
         assert_eq!(seen.head.headers["user-agent"], "kept");
         assert!(seen.head.headers.values().all(|value| value != "own"));
     }
@@ -256,6 +261,43 @@ async fn a_body_may_be_32_mib_as_sent_and_as_decoded() {
     assert_eq!(world.sandbox.send(bomb).await.status, 413);
     let chunked = Body::from_stream(futures::stream::iter([anyhow::Ok(body)]));
     assert_eq!(world.sandbox.post(MESSAGES, chunked).await.status, 413);
+}
+
+#[tokio::test]
+async fn bodies_that_fill_a_sessions_memory_hold_up_only_that_session() {
+    let world = granted().await;
+    // The proxy asks for a body only once it has room for it.
+    let large = format!(
+        "POST {MESSAGES} HTTP/1.1\r\nexpect: 100-continue\r\ncontent-length: {}\r\n\r\n",
+        32 << 20
+    );
+    let held = [
+        world.sandbox.raw(&large).await,
+        world.sandbox.raw(&large).await,
+    ];
+    let mut third = world.sandbox.dial().await;
+    third.write_all(large.as_bytes()).await.unwrap();
+
+    assert!(
+        world
+            .open("other")
+            .await
+            .raw(&large)
+            .await
+            .1
+            .starts_with("HTTP/1.1 100")
+    );
+    assert_eq!(
+        world
+            .sandbox
+            .post(MESSAGES, message(json!({})))
+            .await
+            .status,
+        200
+    );
+    assert!(third.try_read(&mut [0]).is_err());
+    drop(held);
+    assert_eq!(third.read_u8().await.unwrap(), b'H');
 }
 
 #[tokio::test]
