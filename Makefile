@@ -20,7 +20,7 @@ export PATH := $(CURDIR)/.tools/bin:$(PATH)
 build:
 	$(CARGO) build --locked --workspace --profile $(PROFILE) $(if $(filter dev,$(PROFILE)),--all-targets)
 	@install -d $(BIN)
-	@install -C $(addprefix $(OUT)/,$(BINARIES)) $(BIN)
+	@install -s $(addprefix $(OUT)/,$(BINARIES)) $(BIN)
 	@echo "docker:x:$$(stat -Lc %g $(DOCKER_SOCKET) 2>/dev/null || echo 0):" >$(BIN)/group
 
 ## Starts the demo posture and has an agent work in it. It needs no key.

@@ -100,6 +100,7 @@ services:
     environment:
       BULKHEAD_LOG: ${BULKHEAD_LOG:-info}
       BULKHEAD_MAX_SESSIONS: ${BULKHEAD_MAX_SESSIONS:-128}
+      BULKHEAD_MIN_FREE_MIB: ${BULKHEAD_MIN_FREE_MIB:-1024}
     healthcheck:
       <<: *health
       test: [CMD, /bin/bulkhead-isolator, health]

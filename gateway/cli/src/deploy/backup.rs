@@ -98,7 +98,7 @@ pub struct Restore {
     /// The age identity file that opens it, in place of a passphrase
     #[arg(long)]
     identity: Option<PathBuf>,
-    /// Replace this home's state, and delete the sessions made since the backup
+    /// Replace this home's state, and forget all that has happened since the backup
     #[arg(long)]
     force: bool,
     #[command(flatten)]
