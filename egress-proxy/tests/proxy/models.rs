@@ -258,9 +258,12 @@ async fn a_body_may_be_32_mib_as_sent_and_as_decoded() {
         &[("content-encoding", "zstd")],
         compress("zstd", &body).await,
     );
-    assert_eq!(world.sandbox.send(bomb).await.status, 413);
+    assert_eq!(world.sandbox.send(bomb).await.rule(), "too_large");
     let chunked = Body::from_stream(futures::stream::iter([anyhow::Ok(body)]));
-    assert_eq!(world.sandbox.post(MESSAGES, chunked).await.status, 413);
+    assert_eq!(
+        world.sandbox.post(MESSAGES, chunked).await.rule(),
+        "too_large"
+    );
 }
 
 #[tokio::test]

@@ -2,7 +2,9 @@
 
 use std::collections::HashMap;
 use std::fs;
+use std::io::Write;
 use std::sync::{Arc, Mutex, Once};
+use std::time::Duration;
 
 use bulkhead_grants::{Api, Change, EgressRule, Grant, ModelRule, Posture, Rule, SessionId};
 use bulkhead_mesh::{Channel, Service};
@@ -56,6 +58,7 @@ impl World {
 
     pub async fn with(posture: Posture, settings: impl FnOnce(&Server) -> String) -> Self {
         capture_logs();
+        tokio::spawn(fail_if_hung());
         let (fixture, server) = (Fixture::new(posture), Server::start().await);
         let config = fixture.layout.config(PROXY);
         fs::write(config.join("proxy.toml"), settings(&server) + HOSTS).unwrap();
@@ -202,10 +205,19 @@ impl Drop for Process {
     }
 }
 
+/// Many tests wait for a connection to be cut, and would wait for ever if it were not.
+async fn fail_if_hung() {
+    tokio::time::sleep(Duration::from_secs(100)).await;
+    let test = std::thread::current();
+    // Not `eprintln!`, whose captured output the exit would lose.
+    let _ = writeln!(std::io::stderr(), "{:?} hung", test.name());
+    std::process::exit(1);
+}
+
 fn capture_logs() {
     struct Capture;
 
-    impl std::io::Write for Capture {
+    impl Write for Capture {
         fn write(&mut self, bytes: &[u8]) -> std::io::Result<usize> {
             LOG.lock()
                 .unwrap()
