@@ -1,0 +1,236 @@
+//! Getting decisions to the enforcers.
+
+use std::collections::BTreeMap;
+use std::sync::{Arc, PoisonError};
+use std::time::Duration;
+
+use bulkhead_enforcer::LedgerError;
+use bulkhead_grants::{ChangeId, GrantId, Trust, text};
+use bulkhead_proto::enforcer::v1::ApplyRequest;
+use bulkhead_proto::gateway::v1::ChangeState;
+use futures::future::join_all;
+use prost::Message;
+use tokio::sync::MutexGuard;
+
+use super::Changes;
+use super::rows::{self, Filter, Stored};
+use crate::error::{Error, Result};
+use crate::peers::Peer;
+
+const APPLY_TIMEOUT: Duration = Duration::from_secs(30);
+const PAGE_REVOCATIONS: u32 = 10_000;
+const PAGE_CHANGES: u32 = 200;
+const PAGE_BYTES: usize = 2 << 20;
+const TRUST_CHECK: Duration = Duration::from_secs(1);
+
+/// While this lives, no agent is told that its change is approved: it would try again too soon.
+pub(super) struct Transit<'a>(&'a Changes, ChangeId);
+
+impl Changes {
+    /// Hands a recorded decision to every enforcer at once. Ledgers take decisions in any order,
+    /// so the next one need not wait for a slow service.
+    pub(super) async fn enforce(
+        &self,
+        deciding: MutexGuard<'_, ()>,
+        request: ApplyRequest,
+    ) -> Result<()> {
+        let own = self.apply(None, request.clone()).await;
+        drop(deciding);
+        let peers = self.peers.all();
+        let replies = join_all(peers.map(|peer| self.apply(Some(peer), request.clone()))).await;
+
+        let mut problems = Vec::new();
+        for (peer, reply) in peers.into_iter().zip(replies) {
+            let service = peer.service;
+            let problem = match reply.map(|mut refused| refused.pop_first()) {
+                Ok(None) => continue,
+                Ok(Some((_, why))) => {
+                    format!("the {service} refused it: {}", text::excerpt(&why, 300))
+                }
+                Err(Error::Down(_)) => format!(
+                    "the {service} is down, so it takes effect before that service serves again"
+                ),
+                Err(error) => format!("the {service} has yet to act on it: {error}"),
+            };
+            peer.stale.notify_one();
+            problems.push(problem);
+        }
+        problems.extend(own.err().map(|error| error.to_string()));
+        if problems.is_empty() {
+            return Ok(());
+        }
+        Err(Error::Unavailable(format!(
+            "the decision is recorded, but {}; run `bulkhead doctor`. Retrying is safe",
+            problems.join(", and ")
+        )))
+    }
+
+    /// Tells an enforcer, or with `None` the gateway's own ledger, of every decision. Revocations
+    /// go first, so that nothing revoked is in force even for a moment.
+    pub async fn resend(&self, peer: Option<&Peer>) -> Result<()> {
+        let _deciding = self.deciding.lock().await;
+        let mut after = String::new();
+        loop {
+            let revocations: Vec<String> =
+                sqlx::query_scalar("SELECT id FROM revocations WHERE id > ? ORDER BY id LIMIT ?")
+                    .bind(&after)
+                    .bind(PAGE_REVOCATIONS)
+                    .fetch_all(self.store.readers())
+                    .await?;
+            let Some(last) = revocations.last() else {
+                break;
+            };
+            after.clone_from(last);
+            self.apply(
+                peer,
+                ApplyRequest {
+                    revocations,
+                    ..Default::default()
+                },
+            )
+            .await?;
+        }
+
+        // Newest first, so that a change arrives no later than those that it removes or replaces.
+        let mut before = i64::MAX;
+        loop {
+            let mut query = Filter::in_state(ChangeState::Approved).query();
+            query.push(" AND position < ").push_bind(before);
+            query
+                .push(" ORDER BY position DESC LIMIT ")
+                .push_bind(PAGE_CHANGES);
+            let page: Vec<Stored> = query
+                .build_query_as()
+                .fetch_all(self.store.readers())
+                .await?;
+            let (mut request, mut bytes) = (ApplyRequest::default(), 0);
+            for stored in &page {
+                let signed = stored.signed();
+                bytes += signed.encoded_len();
+                before = stored.position;
+                request.changes.push(signed);
+                if bytes > PAGE_BYTES {
+                    break;
+                }
+            }
+            let complete =
+                request.changes.len() == page.len() && page.len() < PAGE_CHANGES as usize;
+            let refused = self
+                .apply(
+                    peer,
+                    ApplyRequest {
+                        complete,
+                        ..request
+                    },
+                )
+                .await?;
+            if let Some((_, why)) = refused.first_key_value() {
+                let service = peer.map_or("gateway", |peer| peer.service.name());
+                let (count, why) = (refused.len(), text::excerpt(why, 300));
+                tracing::warn!(service, count, why, "approved changes no longer verify");
+            }
+            if complete {
+                return Ok(());
+            }
+        }
+    }
+
+    /// Notes how many uses of a grant the proxy has taken.
+    pub async fn note_uses(&self, id: &GrantId, uses: u64) -> Result<()> {
+        if self.grants().get(id).is_none() {
+            return Ok(());
+        }
+        self.ledger
+            .note_uses(id, uses)
+            .await
+            .map_err(own_ledger_failed)
+    }
+
+    /// What to tell an agent that waits on a change, or nothing yet. When a narrower copy was
+    /// approved in its place, that is the answer.
+    pub async fn outcome(&self, id: &ChangeId) -> Result<Option<(ChangeId, ChangeState)>> {
+        let mut stored = rows::get(self.store.readers(), id).await?;
+        if stored.state == ChangeState::Superseded {
+            let mut query = Filter::in_state(ChangeState::Approved).query();
+            query.push(" AND original = ").push_bind(&stored.original);
+            let copy = query
+                .build_query_as()
+                .fetch_optional(self.store.readers())
+                .await?;
+            stored = copy.unwrap_or(stored);
+        }
+        let in_transit = self
+            .in_transit
+            .lock()
+            .unwrap_or_else(PoisonError::into_inner);
+        let settled = stored.state != ChangeState::Pending && !in_transit.contains(stored.id());
+        Ok(settled.then(|| (stored.id().clone(), stored.state)))
+    }
+
+    pub(super) fn begin_transit(&self, id: &ChangeId) -> Transit<'_> {
+        let mut in_transit = self
+            .in_transit
+            .lock()
+            .unwrap_or_else(PoisonError::into_inner);
+        in_transit.push(id.clone());
+        Transit(self, id.clone())
+    }
+
+    /// A change that an enforcer refused may verify once the approvers file has changed.
+    pub(super) async fn follow_trust(self: Arc<Self>, mut known: Trust) {
+        let mut readable = true;
+        loop {
+            tokio::time::sleep(TRUST_CHECK).await;
+            let Ok(trust) = self.trust().await else {
+                readable = false;
+                continue;
+            };
+            if readable && trust == known {
+                continue;
+            }
+            for peer in self.peers.all() {
+                peer.stale.notify_one();
+            }
+            match self.resend(None).await {
+                Ok(()) => (known, readable) = (trust, true),
+                Err(error) => tracing::warn!(?error, "cannot follow the trust files"),
+            }
+        }
+    }
+
+    /// Returns why each change that was left out was.
+    async fn apply(
+        &self,
+        peer: Option<&Peer>,
+        request: ApplyRequest,
+    ) -> Result<BTreeMap<String, String>> {
+        let Some(peer) = peer else {
+            return self.ledger.apply(request).await.map_err(own_ledger_failed);
+        };
+        Ok(peer
+            .reply(APPLY_TIMEOUT, peer.enforcer().apply(request))
+            .await?
+            .refused)
+    }
+}
+
+impl Drop for Transit<'_> {
+    fn drop(&mut self) {
+        let Self(changes, id) = self;
+        let mut in_transit = changes
+            .in_transit
+            .lock()
+            .unwrap_or_else(PoisonError::into_inner);
+        if let Some(index) = in_transit.iter().position(|each| each == id) {
+            in_transit.swap_remove(index);
+        }
+        changes.publish(None);
+    }
+}
+
+fn own_ledger_failed(error: LedgerError) -> Error {
+    match error {
+        LedgerError::Storage(cause) => Error::Storage(cause),
+        other => Error::Unavailable(other.to_string()),
+    }
+}

@@ -1,0 +1,112 @@
+//! Sessions: their sandboxes, commands and queues.
+
+mod chat;
+mod commands;
+mod control;
+mod exchange;
+mod live;
+mod queues;
+mod recover;
+mod rows;
+mod start;
+mod stop;
+mod supervise;
+
+use std::collections::HashMap;
+use std::sync::{Arc, Mutex, MutexGuard, PoisonError, Weak};
+
+use bulkhead_grants::SessionId;
+use bulkhead_mesh::{Layout, Mesh};
+use bulkhead_proto::gateway::v1 as pb;
+use tokio::sync::{Notify, OwnedMutexGuard, RwLock};
+
+pub use self::commands::Run;
+use self::live::Live;
+pub use self::rows::{Filter, group_of, unknown};
+pub use self::start::Launch;
+use crate::changes::Changes;
+use crate::error::Result;
+use crate::page::Page;
+use crate::peers::Peers;
+use crate::store::Store;
+use crate::tasks::Tasks;
+
+pub struct Sessions {
+    layout: Layout,
+    store: Store,
+    peers: Arc<Peers>,
+    tasks: Tasks,
+    changes: Arc<Changes>,
+    /// The sessions that have a sandbox.
+    live: Mutex<HashMap<SessionId, Arc<Live>>>,
+    locks: Mutex<HashMap<SessionId, Weak<tokio::sync::Mutex<()>>>>,
+    /// Read while a sandbox may exist whose session is not yet locked.
+    minting: RwLock<()>,
+    unreconciled: Notify,
+}
+
+impl Sessions {
+    pub async fn start(
+        mesh: &Mesh,
+        store: &Store,
+        peers: &Arc<Peers>,
+        tasks: &Tasks,
+        changes: &Arc<Changes>,
+    ) -> Result<Arc<Self>> {
+        let sessions = Arc::new(Self {
+            layout: mesh.layout.clone(),
+            store: store.clone(),
+            peers: peers.clone(),
+            tasks: tasks.clone(),
+            changes: changes.clone(),
+            live: Mutex::default(),
+            locks: Mutex::default(),
+            minting: RwLock::default(),
+            unreconciled: Notify::new(),
+        });
+        sessions.revive().await?;
+        tasks.background(sessions.clone().keep_reconciled());
+        Ok(sessions)
+    }
+
+    pub async fn get(&self, id: &SessionId) -> Result<pb::Session> {
+        Ok(rows::get(self.store.readers(), id).await?.session)
+    }
+
+    /// Newest first.
+    pub async fn list(
+        &self,
+        filter: &Filter,
+        page: &Page<i64>,
+    ) -> Result<(Vec<pb::Session>, String)> {
+        let found = rows::list(self.store.readers(), filter, page).await?;
+        Ok(page.fill(found.into_iter().map(|row| (row.position, row.session))))
+    }
+
+    pub fn live(&self, id: &SessionId) -> Option<Arc<Live>> {
+        locked(&self.live).get(id).cloned()
+    }
+
+    async fn running(&self, id: &SessionId) -> Result<Arc<Live>> {
+        let row = rows::get(self.store.readers(), id).await?;
+        row.require_running()?;
+        self.live(id)
+            .ok_or_else(|| rows::not_running(id, pb::StopReason::Lost))
+    }
+
+    /// Held to start, stop or delete a session, until the other services have done their part.
+    async fn lock(&self, id: &SessionId) -> OwnedMutexGuard<()> {
+        let lock = {
+            let mut locks = locked(&self.locks);
+            locks.retain(|_, lock| lock.strong_count() > 0);
+            let lock = locks.get(id).and_then(Weak::upgrade).unwrap_or_default();
+            locks.insert(id.clone(), Arc::downgrade(&lock));
+            lock
+        };
+        lock.lock_owned().await
+    }
+}
+
+fn locked<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
+    mutex.lock().unwrap_or_else(PoisonError::into_inner)
+}
