@@ -21,6 +21,7 @@ macro_rules! packages {
 }
 
 packages! {
+    collector: "bulkhead.collector.v1",
     egress: "bulkhead.egress.v1",
     enforcer: "bulkhead.enforcer.v1",
     gateway: "bulkhead.gateway.v1",
