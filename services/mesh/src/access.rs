@@ -2,12 +2,10 @@
 
 use std::task::{Context, Poll};
 
-use futures::future::{Either, Ready, ready};
+use futures::future::{BoxFuture, ready};
 use http::{Request, Response};
 use tonic::Status;
 use tonic::body::Body;
-use tracing::Instrument;
-use tracing::instrument::Instrumented;
 
 use crate::server::Caller;
 use crate::{Service, telemetry};
@@ -36,10 +34,12 @@ impl<S> Access<S> {
 impl<S> tower::Service<Request<Body>> for Access<S>
 where
     S: tower::Service<Request<Body>, Response = Response<Body>>,
+    S::Future: Send + 'static,
+    S::Error: Send + 'static,
 {
     type Response = S::Response;
     type Error = S::Error;
-    type Future = Either<Instrumented<S::Future>, Ready<Result<S::Response, S::Error>>>;
+    type Future = BoxFuture<'static, Result<S::Response, S::Error>>;
 
     fn poll_ready(&mut self, context: &mut Context<'_>) -> Poll<Result<(), S::Error>> {
         self.inner.poll_ready(context)
@@ -55,9 +55,11 @@ where
             let caller = caller.map_or("an unknown caller", Service::name);
             tracing::warn!(caller, rpc, "refused a mesh call");
             let refusal = Status::permission_denied(format!("{caller} may not make this call"));
-            return Either::Right(ready(Ok(refusal.into_http())));
+            return Box::pin(ready(Ok(refusal.into_http())));
         }
         let span = telemetry::rpc_span(rpc, request.headers());
-        Either::Left(self.inner.call(request).instrument(span))
+        telemetry::adopt_session(&span, request.headers());
+        let rpc = rpc.to_owned();
+        telemetry::traced(span, &rpc, self.inner.call(request))
     }
 }

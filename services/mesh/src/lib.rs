@@ -1,5 +1,5 @@
 //! What every service is built on: mutual TLS over Unix sockets, an access table, a database,
-//! logs with trace context, and an orderly start and stop.
+//! telemetry, and an orderly start and stop.
 
 mod access;
 mod client;
@@ -17,4 +17,5 @@ pub use client::{Channel, connect_as};
 pub use database::Database;
 pub use layout::Layout;
 pub use process::{Mesh, run};
+pub use server::caller;
 pub use service::Service;

@@ -129,5 +129,5 @@ pub(crate) fn holder(certificate: &CertificateDer<'_>) -> Option<Service> {
     let certificate = ParsedCertificate::try_from(certificate).ok()?;
     let names =
         |service| rustls::client::verify_server_name(&certificate, &server_name(service)).is_ok();
-    Service::ALL.into_iter().find(|&service| names(service))
+    Service::MEMBERS.into_iter().find(|&service| names(service))
 }

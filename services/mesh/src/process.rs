@@ -45,7 +45,7 @@ impl Mesh {
 /// Runs `serve` until it returns, asking it to on SIGTERM or SIGINT. Given the one argument
 /// `health`, checks the running service instead.
 pub fn run(service: Service, serve: impl AsyncFnOnce(Mesh) -> Result<()>) -> ExitCode {
-    telemetry::init(service);
+    let exporter = telemetry::init();
     let mesh = Mesh::new(service, Layout::from_env());
     let arguments: Vec<_> = std::env::args_os().skip(1).collect();
     let main = async {
@@ -55,6 +55,9 @@ pub fn run(service: Service, serve: impl AsyncFnOnce(Mesh) -> Result<()>) -> Exi
             _ => bail!("the only argument is `health`; settings come from the compose file"),
         }
         cancel_on_signal(mesh.shutdown.clone())?;
+        if service != Service::Collector {
+            exporter.start(&mesh);
+        }
         tracing::info!(
             service = service.name(),
             version = env!("CARGO_PKG_VERSION"),

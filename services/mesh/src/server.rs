@@ -88,6 +88,11 @@ async fn handshake(stream: UnixStream, identity: Arc<Path>) -> Result<Connection
 #[derive(Clone, Copy)]
 pub(crate) struct Caller(pub(crate) Option<Service>);
 
+/// Who made a call that [`Mesh::serve`] has let in.
+pub fn caller<T>(request: &tonic::Request<T>) -> Option<Service> {
+    request.extensions().get::<Caller>()?.0
+}
+
 struct Connection(TlsStream<UnixStream>);
 
 impl Connected for Connection {

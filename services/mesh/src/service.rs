@@ -9,14 +9,25 @@ pub enum Service {
     Isolator,
     Keyvault,
     EgressProxy,
+    Collector,
 }
 
 impl Service {
+    /// The four that hold authority, and state.
     pub const ALL: [Self; 4] = [
         Self::Gateway,
         Self::Isolator,
         Self::Keyvault,
         Self::EgressProxy,
+    ];
+
+    /// Everything that has a certificate and a socket.
+    pub const MEMBERS: [Self; 5] = [
+        Self::Gateway,
+        Self::Isolator,
+        Self::Keyvault,
+        Self::EgressProxy,
+        Self::Collector,
     ];
 
     pub fn name(self) -> &'static str {
@@ -25,6 +36,7 @@ impl Service {
             Self::Isolator => "isolator",
             Self::Keyvault => "keyvault",
             Self::EgressProxy => "egress-proxy",
+            Self::Collector => "collector",
         }
     }
 
@@ -35,6 +47,7 @@ impl Service {
             Self::Isolator => 10002,
             Self::Keyvault => 10003,
             Self::EgressProxy => 10004,
+            Self::Collector => 10006,
         }
     }
 }

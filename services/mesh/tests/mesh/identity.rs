@@ -45,7 +45,7 @@ async fn a_call_needs_a_row_for_its_caller_and_its_method() {
 async fn only_the_gateway_and_the_service_itself_may_check_its_health() {
     let site = Site::new();
     site.serve().await;
-    for caller in Service::ALL {
+    for caller in Service::MEMBERS {
         let answered = site.mesh(caller).check_health(SERVER).await.is_ok();
         assert_eq!(answered, [Service::Gateway, SERVER].contains(&caller));
     }

@@ -30,8 +30,7 @@ async fn a_call_joins_its_callers_trace() {
 
     let channel = site.channel(Service::Gateway);
     assert_eq!(call(channel.clone()).instrument(span).await.unwrap(), trace);
-    let fresh = call(channel).await.unwrap();
-    assert!(fresh.len() == 32 && fresh != trace);
+    assert_eq!(call(channel).await.unwrap(), "", "a read starts no trace");
 }
 
 /// The filter is read once a process, so the test above is run again in another.

@@ -39,7 +39,7 @@ pub struct Site {
 
 impl Site {
     pub fn new() -> Self {
-        telemetry::init(SERVER);
+        telemetry::init();
         let dir = TempDir::new().unwrap();
         let site = Self {
             layout: Layout::new(dir.path()),
@@ -53,7 +53,7 @@ impl Site {
     }
 
     pub fn issue_all(&self) {
-        for service in Service::ALL {
+        for service in Service::MEMBERS {
             fs::create_dir_all(self.layout.identity(service)).unwrap();
             self.issue(service, service.name());
         }
