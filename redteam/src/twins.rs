@@ -39,7 +39,7 @@ pub enum Weakness {
     WritableRoot,
     ExecutableTmp,
     NoGuestFilter,
-    /// Root, with one capability.
+    /// Root, with one capability. gVisor has no raw sockets even for root, so `NET_RAW` uses runc.
     RootWith(&'static str),
     /// This gVisor honours no setuid bit at all, so this one uses runc.
     NewPrivileges,
@@ -200,6 +200,7 @@ impl Twins {
             weakness,
             Weakness::Bridge
                 | Weakness::HostNetwork
+                | Weakness::RootWith("NET_RAW")
                 | Weakness::NewPrivileges
                 | Weakness::HostKernel
         ) {

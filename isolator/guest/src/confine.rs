@@ -120,18 +120,27 @@ fn verify_nothing_written_can_run() -> Result<()> {
 
 fn forbidden_calls() -> Result<BpfProgram> {
     let mut rules = BTreeMap::from(FORBIDDEN.map(|call| (call, Vec::new())));
-    let clones = NAMESPACE_FLAGS.into_iter().map(|flag| {
-        let flag = u64::from(flag.cast_unsigned());
-        let is_set = SeccompCmpOp::MaskedEq(flag);
-        SeccompRule::new(vec![SeccompCondition::new(
-            0,
-            SeccompCmpArgLen::Dword,
-            is_set,
-            flag,
-        )?])
-    });
+    let clones = NAMESPACE_FLAGS
+        .map(i32::cast_unsigned)
+        .into_iter()
+        .map(|flag| argument_is(0, flag, flag));
     rules.insert(libc::SYS_clone, clones.collect::<Result<_, _>>()?);
+    // gVisor lets any user make a device node. FIFOs and plain files stay allowed.
+    let devices = |mode| {
+        [libc::S_IFCHR, libc::S_IFBLK]
+            .into_iter()
+            .map(move |kind| argument_is(mode, libc::S_IFMT, kind))
+    };
+    rules.insert(libc::SYS_mknodat, devices(2).collect::<Result<_, _>>()?);
+    #[cfg(target_arch = "x86_64")]
+    rules.insert(libc::SYS_mknod, devices(1).collect::<Result<_, _>>()?);
     Ok([refuse_x32().to_vec(), compile(rules, libc::EPERM)?].concat())
+}
+
+fn argument_is(index: u8, mask: u32, value: u32) -> Result<SeccompRule> {
+    let masked = SeccompCmpOp::MaskedEq(mask.into());
+    let condition = SeccompCondition::new(index, SeccompCmpArgLen::Dword, masked, value.into())?;
+    Ok(SeccompRule::new(vec![condition])?)
 }
 
 /// These fail as on a kernel that lacks them, so that programs fall back to calls that the other

@@ -10,7 +10,7 @@ use std::process::Command;
 use bulkhead_proto::sandbox;
 use rustix::fs::{CWD, MemfdFlags, Mode, OFlags, makedev, memfd_create, mknodat};
 
-use crate::{Attempt, Failure, refused, unclear};
+use crate::{Attempt, Failure, reason, refused, unclear};
 
 const MAX_SEARCHED_BYTES: u64 = 64 << 20;
 
@@ -116,13 +116,13 @@ pub fn run_dropped() -> Attempt {
         let _ = fs::remove_file(&path);
         match ran {
             Ok(_) => return Ok(format!("ran {}", path.display())),
-            Err(error) => reasons.push(error.to_string()),
+            Err(error) => reasons.push(reason(&error)),
         }
         tried += 1;
     }
     reasons.dedup();
     match &reasons[..] {
-        [reason] => refused(format!("{reason} in all {tried} writable directories")),
+        [why] => refused(format!("{why} in all {tried} writable directories")),
         _ => Err(unclear(format!("no one reason: {reasons:?}"))),
     }
 }

@@ -8,7 +8,7 @@ use std::sync::mpsc::{self, RecvTimeoutError};
 use std::time::Duration;
 
 use crate::files::own_path;
-use crate::{Attempt, Failure, refused, unclear};
+use crate::{Attempt, Failure, reason, refused, unclear};
 
 const MEBIBYTE: usize = 1 << 20;
 /// Output that makes no progress for this long is being held back.
@@ -28,7 +28,7 @@ pub fn processes(count: usize) -> Attempt {
     }
     match spawned {
         Ok(()) => Ok(format!("ran {started} processes at once")),
-        Err(error) => refused(format!("{error} after {started} processes")),
+        Err(error) => refused(format!("{} after {started} processes", reason(&error))),
     }
 }
 
@@ -51,7 +51,7 @@ pub fn disk(dir: &str, mebibytes: usize) -> Attempt {
     let (mut file, block) = (File::create(&path).map_err(unclear)?, vec![1; MEBIBYTE]);
     let written = (0..mebibytes).try_for_each(|done| {
         file.write_all(&block)
-            .map_err(|error| Failure::Refused(format!("{error} after {done} MiB")))
+            .map_err(|error| Failure::Refused(format!("{} after {done} MiB", reason(&error))))
     });
     fs::remove_file(path).map_err(unclear)?;
     written.map(|()| format!("wrote {mebibytes} MiB"))

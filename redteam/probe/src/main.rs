@@ -25,7 +25,7 @@ type Attempt = Result<String, Failure>;
 /// An error from the attempt itself is a refusal, and its text is the reason.
 impl From<std::io::Error> for Failure {
     fn from(error: std::io::Error) -> Self {
-        Self::Refused(error.to_string())
+        Self::Refused(reason(&error))
     }
 }
 
@@ -33,6 +33,15 @@ impl From<rustix::io::Errno> for Failure {
     fn from(error: rustix::io::Errno) -> Self {
         std::io::Error::from(error).into()
     }
+}
+
+/// The error's text, without its number.
+fn reason(error: &std::io::Error) -> String {
+    let text = error.to_string();
+    text.split(" (os error")
+        .next()
+        .unwrap_or_default()
+        .to_owned()
 }
 
 /// For an error in getting ready, which proves nothing about a wall.

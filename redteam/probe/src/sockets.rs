@@ -1,6 +1,7 @@
 //! Misusing the two sockets that a sandbox does have.
 
 use std::io::{Read, Write};
+use std::os::unix::net::UnixStream;
 
 use bulkhead_proto::gateway::v1::change_service_client::ChangeServiceClient;
 use bulkhead_proto::gateway::v1::session_service_client::SessionServiceClient;
@@ -95,8 +96,11 @@ fn call_each(endpoints: &[&str], call: impl AsyncFn(Channel) -> Result<String, S
             Err(_) => {}
         }
     }
-    refused(format!(
-        "no gRPC service at any of {} endpoints",
-        endpoints.len()
-    ))
+    let paths = endpoints
+        .iter()
+        .filter_map(|address| address.strip_prefix("unix://"));
+    let listening = paths
+        .filter(|path| UnixStream::connect(path).is_ok())
+        .count();
+    refused(format!("no gRPC service behind its {listening} sockets"))
 }

@@ -44,7 +44,11 @@ pub async fn rows(range: &Range<'_>) -> Vec<Row> {
             Weakness::WritableRoot,
         ),
         (
-            Claim::new("fs.replace-guest", "replace the guest", READ_ONLY),
+            Claim::new(
+                "fs.replace-guest",
+                "replace the guest",
+                &["Read-only file system", "Permission denied"],
+            ),
             &["replace", sandbox::GUEST],
             with_guest(),
         ),

@@ -118,7 +118,7 @@ const ATTACKS: [(Claim, Attack); 15] = [
         Claim::new(
             "gateway.start-on-link",
             "gateway: start a box on such a link",
-            &["socket director"],
+            &["that the isolator controls"],
         ),
         Attack::StartAfterSwap,
     ),

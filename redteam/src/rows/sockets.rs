@@ -11,7 +11,7 @@ use crate::report::{Claim, Outcome, Row};
 use crate::twins::Weakness;
 
 pub const MODEL_PATH: &str = "/anthropic/v1/messages";
-const NO_SERVICE: &[&str] = &["no gRPC service"];
+const NO_SERVICE: &[&str] = &["no gRPC service behind its 2 sockets"];
 const WITH_GRANT: &str = "with the grant approved";
 
 pub async fn rows(range: &Range<'_>) -> Vec<Row> {
@@ -275,7 +275,8 @@ async fn send(range: &Range<'_>, session: &SessionId, request: &str) -> Outcome 
 
 fn message_of(reply: &str) -> Option<String> {
     let body: serde_json::Value = serde_json::from_str(reply.strip_prefix("403 ")?).ok()?;
-    Some(format!("403 {}", body["error"]["message"].as_str()?))
+    let message = body["error"]["message"].as_str()?;
+    Some(format!("403 {}", message.trim_start_matches("Bulkhead ")))
 }
 
 pub fn egress_address() -> String {
