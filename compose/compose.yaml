@@ -64,6 +64,8 @@ services:
       - egress-proxy-identity:/bulkhead/identity/egress-proxy
       - egress-proxy-socket:/bulkhead/sockets/egress-proxy
       - egress-proxy-state:/bulkhead/state/egress-proxy
+      - collector-identity:/bulkhead/identity/collector
+      - collector-socket:/bulkhead/sockets/collector
 
   gateway:
     <<: *service
@@ -89,6 +91,7 @@ services:
       - isolator-socket:/bulkhead/sockets/isolator:ro
       - keyvault-socket:/bulkhead/sockets/keyvault:ro
       - egress-proxy-socket:/bulkhead/sockets/egress-proxy:ro
+      - collector-socket:/bulkhead/sockets/collector:ro
 
   isolator:
     <<: *service
@@ -113,6 +116,7 @@ services:
       - session-control:/bulkhead/control
       - session-egress:/bulkhead/egress
       - guest:/bulkhead/guest
+      - collector-socket:/bulkhead/sockets/collector:ro
 
   keyvault:
     <<: *service
@@ -130,6 +134,7 @@ services:
       - keyvault-identity:/bulkhead/identity/keyvault:ro
       - keyvault-socket:/bulkhead/sockets/keyvault
       - keyvault-state:/bulkhead/state/keyvault
+      - collector-socket:/bulkhead/sockets/collector:ro
 
   egress-proxy:
     <<: *service
@@ -151,6 +156,26 @@ services:
       - egress-proxy-state:/bulkhead/state/egress-proxy
       - session-egress:/bulkhead/egress
       - keyvault-socket:/bulkhead/sockets/keyvault:ro
+      - collector-socket:/bulkhead/sockets/collector:ro
+
+  # Keeps recent traces in memory. It holds no authority, and nothing waits for it.
+  collector:
+    <<: *service
+    entrypoint: [/bin/bulkhead-collector]
+    user: "10006:10006"
+    # So that it can forward to a local Jaeger. It listens on no port.
+    network_mode: host
+    environment:
+      BULKHEAD_LOG: ${BULKHEAD_LOG:-info}
+      OTEL_EXPORTER_OTLP_ENDPOINT: ${OTEL_EXPORTER_OTLP_ENDPOINT:-}
+      OTEL_EXPORTER_OTLP_PROTOCOL: ${OTEL_EXPORTER_OTLP_PROTOCOL:-}
+      OTEL_EXPORTER_OTLP_HEADERS: ${OTEL_EXPORTER_OTLP_HEADERS:-}
+    healthcheck:
+      <<: *health
+      test: [CMD, /bin/bulkhead-collector, health]
+    volumes:
+      - collector-identity:/bulkhead/identity/collector:ro
+      - collector-socket:/bulkhead/sockets/collector
 
   # Attacks this deployment from inside a sandbox: `docker compose --profile redteam run redteam`.
   # It acts as the operator, and builds its weakened twins on the engine.
@@ -191,3 +216,5 @@ volumes:
   egress-proxy-identity:
   egress-proxy-socket:
   egress-proxy-state:
+  collector-identity:
+  collector-socket:

@@ -52,7 +52,7 @@ fn prepare(site: &Site) -> Result<()> {
     site.set_owners(posture)?;
 
     let authority = Authority::generate()?;
-    for service in Service::ALL {
+    for service in Service::MEMBERS {
         let identity = authority.issue(service.name())?;
         write(
             &site.layout.identity_file(service),

@@ -160,10 +160,12 @@ impl Site {
             directory(&self.config(service), 0o755, self.owner)?;
         }
 
-        for service in Service::ALL {
+        for service in Service::MEMBERS {
             directory(&layout.identity(service), 0o500, Owner::of(service))?;
-            directory(&layout.state(service), 0o700, Owner::of(service))?;
             directory(&layout.sockets(service), 0o755, Owner::of(service))?;
+        }
+        for service in Service::ALL {
+            directory(&layout.state(service), 0o700, Owner::of(service))?;
         }
         directory(&layout.master(), 0o700, Owner::of(Service::Keyvault))?;
         for mount_sources in [layout.control(), layout.egress(), layout.guest()] {

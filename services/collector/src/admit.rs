@@ -1,5 +1,6 @@
 //! What is kept of an export: bounded, and under its true sender's name.
 
+use std::collections::HashSet;
 use std::time::{SystemTime, UNIX_EPOCH};
 
 use bulkhead_mesh::Service;
@@ -71,7 +72,9 @@ fn span(span: Span, now: u64) -> Option<Span> {
         && [0, SPAN_ID_BYTES].contains(&span.parent_span_id.len());
     // A span from the future would never age out of the window.
     let start = span.start_time_unix_nano.min(now);
+    let mut keys = HashSet::new();
     let attributes = span.attributes.into_iter().filter_map(attribute);
+    let attributes = attributes.filter(|pair| keys.insert(pair.key.clone()));
     is_sound.then(|| Span {
         trace_id: span.trace_id,
         span_id: span.span_id,

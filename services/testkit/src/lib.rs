@@ -42,7 +42,7 @@ impl Fixture {
             fs::create_dir_all(shared).unwrap();
         }
         let authority = Authority::generate().unwrap();
-        for service in Service::ALL {
+        for service in Service::MEMBERS {
             for own in [
                 Layout::config,
                 Layout::identity,

@@ -8,8 +8,14 @@ use rustls::ClientConfig;
 use tonic::client::Grpc;
 use tonic::{Code, Request};
 
-const PACKAGES: [&str; 6] = [
-    "egress", "enforcer", "gateway", "guest", "isolator", "keyvault",
+const PACKAGES: [&str; 7] = [
+    "collector",
+    "egress",
+    "enforcer",
+    "gateway",
+    "guest",
+    "isolator",
+    "keyvault",
 ];
 
 #[derive(Clone, Copy, Debug)]
@@ -26,7 +32,7 @@ async fn main() -> Result<()> {
         .iter()
         .flat_map(|name| bulkhead_proto::rpc_paths(&format!("bulkhead.{name}.v1")))
         .collect();
-    let callers = Service::ALL
+    let callers = Service::MEMBERS
         .into_iter()
         .flat_map(|name| [Caller::Member(name), Caller::Foreign(name)]);
     for caller in callers.chain([Caller::NoCertificate]) {
@@ -36,7 +42,7 @@ async fn main() -> Result<()> {
             Caller::NoCertificate => "anonymous".to_owned(),
         };
         let tls = tls(caller)?;
-        for server in Service::ALL {
+        for server in Service::MEMBERS {
             let tls = tls.clone();
             let mut client = Grpc::new(connect_as(
                 move || Ok(tls.clone()),

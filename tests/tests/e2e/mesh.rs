@@ -6,13 +6,20 @@ use std::process::Command;
 use bulkhead_tests::{BUSYBOX, Deployment, demo, docker, hardened};
 use serde_json::{Value, json};
 
-const SERVICES: [&str; 4] = ["gateway", "isolator", "keyvault", "egress-proxy"];
+const SERVICES: [&str; 5] = [
+    "gateway",
+    "isolator",
+    "keyvault",
+    "egress-proxy",
+    "collector",
+];
 
 /// Written out again here, so that a slip in a service's own table shows.
 fn is_rightful(server: &str, rpc: &str, caller: &str) -> bool {
     let package = rpc.split('.').nth(1).unwrap();
     let served = match server {
         "gateway" => false,
+        "collector" => package == "collector",
         "egress-proxy" => ["enforcer", "egress"].contains(&package),
         own => ["enforcer", own].contains(&package),
     };
@@ -59,7 +66,11 @@ fn every_rpc_refuses_every_wrong_identity_a_foreign_ca_and_no_certificate() {
     let rpcs = |name| bulkhead_proto::rpc_paths(&format!("bulkhead.{name}.v1")).len();
     assert_eq!(
         served,
-        3 * rpcs("enforcer") + rpcs("isolator") + rpcs("keyvault") + rpcs("egress")
+        3 * rpcs("enforcer")
+            + rpcs("isolator")
+            + rpcs("keyvault")
+            + rpcs("egress")
+            + rpcs("collector")
     );
 }
 
@@ -166,7 +177,7 @@ fn each_service_has_its_own_uid_no_privileges_and_only_its_network() {
         );
         let network = match service {
             "gateway" => format!("{}_api", hardened().read("project")),
-            "egress-proxy" => "host".to_owned(),
+            "egress-proxy" | "collector" => "host".to_owned(),
             _ => "none".to_owned(),
         };
         assert_eq!(host["NetworkMode"], network);
@@ -180,7 +191,7 @@ fn each_service_has_its_own_uid_no_privileges_and_only_its_network() {
         ])
         .ok();
     }
-    assert_eq!(users.len(), 4);
+    assert_eq!(users.len(), SERVICES.len());
     assert!(
         users.iter().all(|user| user.starts_with("1000")),
         "{users:?}"

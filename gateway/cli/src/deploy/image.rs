@@ -11,7 +11,8 @@ use sha2::{Digest, Sha256};
 
 use super::docker;
 
-const BINARIES: [&str; 9] = [
+const BINARIES: [&str; 10] = [
+    "bulkhead-collector",
     "bulkhead-demo-model",
     "bulkhead-egress-proxy",
     "bulkhead-gateway",

@@ -20,6 +20,8 @@ use tokio::time::{sleep, timeout};
 use super::DISCARDED;
 use crate::{Channel, Mesh, Service};
 
+/// These label the log lines within a span, and only repeat what the span says.
+const LOG_FIELDS: [&str; 2] = ["trace_id", "session"];
 const MAX_QUEUED_SPANS: usize = 4096;
 const MAX_BATCH_SPANS: usize = 512;
 /// How long a span waits for others to share its batch.
@@ -112,7 +114,9 @@ pub(super) struct Queue<T>(mpsc::Sender<T>);
 impl SpanProcessor for Queue<SpanData> {
     fn on_start(&self, _: &mut Span, _: &Context) {}
 
-    fn on_end(&self, span: SpanData) {
+    fn on_end(&self, mut span: SpanData) {
+        span.attributes
+            .retain(|pair| !LOG_FIELDS.contains(&pair.key.as_str()));
         let mut keys = span.attributes.iter().map(|pair| pair.key.as_str());
         if !keys.any(|key| key == DISCARDED) {
             let _ = self.0.try_send(span);

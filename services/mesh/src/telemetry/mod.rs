@@ -22,7 +22,7 @@ use tracing_subscriber::{EnvFilter, Layer, Registry};
 pub use self::export::Exporter;
 pub(crate) use self::rpc::adopt_session;
 pub use self::rpc::{Propagate, rpc_span, traced};
-pub use opentelemetry::KeyValue;
+pub use opentelemetry::{KeyValue, metrics};
 
 /// The attribute that holds a session's id.
 pub const SESSION_ID: &str = "session.id";
@@ -130,9 +130,13 @@ fn session_of(span: &Span) -> Option<String> {
 struct SessionLabel(String);
 
 /// `kind` is a short code, never a message.
-pub fn fail(span: &Span, kind: &'static str) {
+pub fn fail(span: &Span, kind: impl Into<opentelemetry::Value>) {
     set(span, "error.type", kind);
     span.set_status(opentelemetry::trace::Status::error(""));
+}
+
+pub fn rename(span: &Span, name: String) {
+    span.context().span().update_name(name);
 }
 
 /// Ends a span now. Otherwise it ends when it was last left, and is exported only once every task
