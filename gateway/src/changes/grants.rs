@@ -66,7 +66,7 @@ impl Changes {
         let names: Vec<_> = grants.groups().map(GroupName::as_str).collect();
         let known = match names.len() {
             0 => "there are no groups yet".to_owned(),
-            ..=MAX_GROUPS_NAMED => format!("the groups are: {}", names.join(", ")),
+            1..=MAX_GROUPS_NAMED => format!("the groups are: {}", names.join(", ")),
             _ => format!(
                 "the groups include: {}",
                 names[..MAX_GROUPS_NAMED].join(", ")

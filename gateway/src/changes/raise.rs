@@ -26,7 +26,7 @@ const EXPIRY_CHECK: Duration = Duration::from_secs(60);
 
 /// What became of a sandbox's proposal.
 pub enum Raised {
-    New(Change),
+    New(Box<Change>),
     /// This pending change already asks for it.
     Repeated(ChangeId),
     /// This change has already granted it.
@@ -42,7 +42,7 @@ impl Raised {
 
     pub fn into_new(self) -> Option<Change> {
         match self {
-            Self::New(change) => Some(change),
+            Self::New(change) => Some(*change),
             _ => None,
         }
     }
@@ -82,7 +82,7 @@ impl Changes {
         )
         .await?;
         note_asker(write, session, change.id()).await?;
-        Ok(Raised::New(change))
+        Ok(Raised::New(change.into()))
     }
 
     /// Wakes the watchers, and has the proxy announce the changes that are new.

@@ -1,0 +1,16 @@
+//! The real gateway on a loopback port, with real ledgers and outboxes on the three mesh sockets.
+
+#![allow(clippy::unwrap_used)]
+
+#[macro_use]
+mod world;
+
+mod access;
+mod approvals;
+mod audit;
+mod chat;
+mod guest;
+mod interleavings;
+mod peers;
+mod proposals;
+mod sessions;
