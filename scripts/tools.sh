@@ -52,6 +52,7 @@ pinned_tools() {
         [[ -x $prefix/bin/${name%-v2} ]] || die "$prefix lacks ${name%-v2}; delete it, then run this again"
         ln -sfn "$prefix/bin/${name%-v2}" "$DIRECTORY/bin/$name"
     done
+    ln -sfn "$prefix/bin/age-keygen" "$DIRECTORY/bin/age-keygen"
 }
 
 # Sets `micromamba`.
