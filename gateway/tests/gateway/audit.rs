@@ -143,7 +143,9 @@ async fn each_event_is_stored_once_across_restarts_and_racing_readers() {
         record_requests(&world, first + 100..=first + 199).await;
         world.start_all().await;
     }
-    let records = world.alice().records("request").await;
+    let all_stored =
+        async || Some(world.alice().records("request").await).filter(|all| all.len() >= 600);
+    let records = eventually("every event is stored", all_stored).await;
     let numbers: Vec<u32> = records
         .iter()
         .map(|record| record.details["n"].parse().unwrap())

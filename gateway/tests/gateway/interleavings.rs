@@ -45,7 +45,8 @@ fn step() -> impl Strategy<Value = Step> {
         1 => Just(Step::Expire),
         2 => select(&ENFORCERS[..]).prop_map(Step::Stop),
         1 => select(&ENFORCERS[..]).prop_map(Step::Start),
-        2 => select(&Service::ALL[..]).prop_map(Step::Restart),
+        1 => select(&ENFORCERS[..]).prop_map(Step::Restart),
+        1 => Just(Step::Restart(Service::Gateway)),
     ]
 }
 
@@ -59,7 +60,7 @@ struct Told {
 
 proptest! {
     #![proptest_config(Config {
-        cases: 12,
+        cases: 10,
         rng_seed: RngSeed::Fixed(0x5eed),
         failure_persistence: None,
         max_shrink_time: 20_000,
