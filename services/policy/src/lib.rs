@@ -113,9 +113,16 @@ impl Policy {
         };
         Ok(Self {
             group,
-            mode: Mode::Preset,
-            ..Self::parse(file.as_bytes())?
+            ..Self::parse(file.as_bytes())?.only_adding()
         })
+    }
+
+    /// The same grants as a preset, which removes nothing.
+    pub fn only_adding(self) -> Self {
+        Self {
+            mode: Mode::Preset,
+            ..self
+        }
     }
 
     pub fn group(&self) -> &GroupName {

@@ -119,7 +119,9 @@ fn github_read_allows_fetch_and_refuses_push() {
 #[test]
 fn every_file_in_the_folder_is_built_in() {
     let folder = concat!(env!("CARGO_MANIFEST_DIR"), "/../../compose/presets");
-    assert_eq!(fs::read_dir(folder).unwrap().count(), Policy::PRESETS.len());
+    let entries = fs::read_dir(folder).unwrap().map(Result::unwrap);
+    let files = entries.filter(|entry| entry.path().is_file());
+    assert_eq!(files.count(), Policy::PRESETS.len());
     for name in Policy::PRESETS {
         let plain = Policy::parse(&fs::read(format!("{folder}/{name}.toml")).unwrap()).unwrap();
         let built_in = Policy::preset(name, plain.group().clone()).unwrap();
