@@ -8,7 +8,8 @@ use clap::{CommandFactory, Parser, Subcommand};
 use clap_complete::Shell;
 
 use crate::commands::{
-    App, audit, change, chat, grant, group, operator, run, secret, session, status, usage,
+    App, audit, change, chat, grant, group, logs, operator, preset, run, secret, session, status,
+    usage,
 };
 use crate::home::Home;
 use crate::signals::interruptible;
@@ -45,9 +46,12 @@ enum Command {
     #[command(flatten)]
     Deploy(deploy::Command),
     Status(status::Status),
+    #[command(subcommand)]
+    Preset(preset::Command),
     Run(run::Run),
     Exec(run::Exec),
     Attach(run::Attach),
+    Logs(logs::Logs),
     Chat(chat::Chat),
     #[command(subcommand)]
     Session(session::Command),
@@ -101,6 +105,8 @@ async fn dispatch(Cli { command, by, json }: Cli) -> Result<u8> {
         Command::Attach(command) => return command.run(&app()?).await,
         Command::Deploy(command) => command.run(&app()?.home, json).await,
         Command::Status(command) => command.run(&app()?).await,
+        Command::Preset(command) => command.run(&app()?).await,
+        Command::Logs(command) => command.run(&app()?).await,
         Command::Chat(command) => command.run(&app()?).await,
         Command::Session(command) => command.run(&app()?).await,
         Command::Change(command) => interruptible(command.run(&app()?)).await,

@@ -59,17 +59,26 @@ impl MainCommand {
         };
         self.log
             .send_modify(|log| log.started = Some((started, input)));
-        let first = self.attach();
+        let first = self.join(None);
         tokio::spawn(record(output, self.log.clone()));
         first
     }
 
+    /// An empty chunk of stdout marks where the recent output ends and the new begins.
     pub fn attach(&self) -> Result<Client, Error> {
+        let end = self.log.borrow().end();
+        self.join(Some(end))
+    }
+
+    fn join(&self, mut mark: Option<usize>) -> Result<Client, Error> {
         let (started, input) = self.log.borrow().started.clone().ok_or(Error::NoMain)?;
         let cursor = Cursor::new(self.log.clone());
         let output = async_stream::stream! {
             yield Event::Started(started);
             loop {
+                if mark.take_if(|mark| cursor.position() >= *mark).is_some() {
+                    yield Event::Stdout(Default::default());
+                }
                 let event = cursor.next().await;
                 if !matches!(event, Event::Exit(_)) {
                     yield event;
@@ -151,6 +160,10 @@ impl Cursor {
             log.cursors.insert(id, log.forgotten);
         });
         Self { log, id }
+    }
+
+    fn position(&self) -> usize {
+        self.log.borrow().cursors[&self.id]
     }
 
     async fn next(&self) -> Event {

@@ -1,7 +1,7 @@
 //! `bulkhead change`
 
-mod approve;
-mod submit;
+pub(super) mod approve;
+pub(super) mod submit;
 mod watch;
 
 use anyhow::Result;
