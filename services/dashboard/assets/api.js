@@ -1,0 +1,77 @@
+// Calls to the dashboard's server, and the login key that they carry.
+
+/** @import { Decisions, Params, Reads } from "./types.js" */
+
+const KEY = "bulkhead-key";
+
+/** The server wants another key. */
+export class LoggedOut extends Error {}
+
+/**
+ * Session storage belongs to this tab and this port. A cookie would go to every port.
+ * @param {string} key
+ */
+export function logIn(key) {
+  sessionStorage.setItem(KEY, encodeURIComponent(key.trim()));
+}
+
+/** @type {Map<string, Promise<unknown>>} */
+const inFlight = new Map();
+
+/**
+ * Panels that ask for the same thing at once share one call.
+ * @template {keyof Reads} Route
+ * @param {Route} route
+ * @param {Params} [params]
+ */
+export function get(route, params = {}) {
+  const url = address(route, params);
+  const reply = inFlight.get(url) ?? call("GET", url).finally(() => inFlight.delete(url));
+  inFlight.set(url, reply);
+  return /** @type {Promise<Reads[Route]>} */ (reply);
+}
+
+/**
+ * @template {keyof Decisions} Route
+ * @param {Route} route
+ * @param {Params} params
+ */
+export function post(route, params) {
+  return /** @type {Promise<Decisions[Route]>} */ (call("POST", address(route, params)));
+}
+
+/** @param {Params} params */
+export function query(params) {
+  const given = Object.entries(params).filter(([, value]) => value || value === 0);
+  const text = new URLSearchParams(given.map(([name, value]) => [name, `${value}`])).toString();
+  return text && `?${text}`;
+}
+
+/** @param {unknown} error */
+export function explain(error) {
+  const text = error instanceof Error ? error.message : `${error}`;
+  return text.charAt(0).toUpperCase() + text.slice(1);
+}
+
+/**
+ * @param {string} route
+ * @param {Params} params
+ */
+function address(route, { id, ...rest }) {
+  return `/api/${route.replace(":id", encodeURIComponent(id ?? ""))}${query(rest)}`;
+}
+
+/**
+ * @param {string} method
+ * @param {string} url
+ * @returns {Promise<unknown>}
+ */
+async function call(method, url) {
+  const headers = { authorization: `Bearer ${sessionStorage.getItem(KEY) ?? ""}` };
+  const response = await fetch(url, { method, headers, credentials: "omit" }).catch(() => {
+    throw new Error("the dashboard has stopped; run `bulkhead up` or `bulkhead dashboard`");
+  });
+  if (response.ok) return response.json();
+  const { error } = await response.json().catch(() => ({ error: response.statusText }));
+  throw response.status === 401 ? new LoggedOut(error) : new Error(error);
+}
