@@ -26,6 +26,7 @@ fn main() -> Result<(), Box<dyn Error>> {
 
     tonic_prost_build::configure()
         .btree_map(".")
+        .bytes(".bulkhead.gateway.v1.FilePart.data")
         .bytes(".bulkhead.gateway.v1.ProcessInput")
         .bytes(".bulkhead.gateway.v1.ProcessOutput")
         .skip_debug(KEY_BEARING)

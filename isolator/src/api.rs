@@ -1,4 +1,4 @@
-//! `IsolatorService`: parses each request, and words each answer.
+//! `IsolatorService` and `CopierService`: parses each request, and words each answer.
 
 use std::sync::Arc;
 use std::time::Duration;
@@ -6,6 +6,7 @@ use std::time::Duration;
 use bulkhead_grants::{Invalid, Limits, Workspace};
 use bulkhead_proto::gateway::v1 as public;
 use bulkhead_proto::isolator::v1 as pb;
+use bulkhead_proto::isolator::v1::copier_service_server::CopierService;
 use bulkhead_proto::isolator::v1::isolator_service_server::IsolatorService;
 use bulkhead_proto::time::duration_to_proto;
 use tonic::{Request, Response, Status};
@@ -101,6 +102,28 @@ impl IsolatorService for Api {
         let image = self.0.engine.image(&name).await?;
         let id = image.ok_or(Error::UnknownImage(name))?.id;
         Ok(Response::new(pb::ResolveImageResponse { id }))
+    }
+}
+
+#[tonic::async_trait]
+impl CopierService for Api {
+    async fn start_copier(
+        &self,
+        request: Request<pb::StartCopierRequest>,
+    ) -> Reply<pb::StartCopierResponse> {
+        let request = request.into_inner();
+        let id = parse(&request.session_id)?;
+        self.0.start_copier(id, request.writable).await?;
+        Ok(Response::new(pb::StartCopierResponse {}))
+    }
+
+    async fn stop_copier(
+        &self,
+        request: Request<pb::StopCopierRequest>,
+    ) -> Reply<pb::StopCopierResponse> {
+        let id = parse(&request.get_ref().session_id)?;
+        self.0.stop_copier(id).await?;
+        Ok(Response::new(pb::StopCopierResponse {}))
     }
 }
 

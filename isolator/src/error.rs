@@ -52,6 +52,8 @@ pub(crate) enum Error {
     DiskNotGranted(GroupName),
     #[error("this session's volume is gone from the engine; run `bulkhead session rm {0}`")]
     WorkspaceGone(SessionId),
+    #[error("a scratch workspace has no volume to copy from")]
+    NoVolume,
     #[error("a grant of this sandbox ended while it was starting; see `bulkhead grant list`")]
     GrantEnded,
     #[error(
@@ -97,9 +99,12 @@ impl From<Error> for Status {
             UnknownGroup(_) | UnknownSession(_) | UnknownImage(_) => Code::NotFound,
             RuncForbidden | DiskNotGranted(_) | GrantEnded => Code::PermissionDenied,
             AtCapacity(_) => Code::ResourceExhausted,
-            ImageGone { .. } | UnsafeImage(_) | NoGvisor | NoHostSockets | WorkspaceGone(_) => {
-                Code::FailedPrecondition
-            }
+            ImageGone { .. }
+            | UnsafeImage(_)
+            | NoGvisor
+            | NoHostSockets
+            | WorkspaceGone(_)
+            | NoVolume => Code::FailedPrecondition,
             ForeignDirectory(_) | ForeignObject(_) | NotAsAsked(_) | EngineRefused(_) => {
                 tracing::error!("{error}");
                 Code::FailedPrecondition

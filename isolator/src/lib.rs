@@ -20,6 +20,7 @@ mod store;
 use bulkhead_enforcer::{Enforcer, Ledger, Outbox};
 use bulkhead_mesh::Service::Gateway;
 use bulkhead_mesh::{AccessTable, Database, Mesh};
+use bulkhead_proto::isolator::v1::copier_service_server::CopierServiceServer;
 use bulkhead_proto::isolator::v1::isolator_service_server::IsolatorServiceServer;
 use tonic::service::Routes;
 
@@ -33,6 +34,8 @@ pub const ACCESS: AccessTable = &[
     (Gateway, "/bulkhead.enforcer.v1.EnforcerService/Apply"),
     (Gateway, "/bulkhead.enforcer.v1.EnforcerService/DrainOutbox"),
     (Gateway, "/bulkhead.enforcer.v1.EnforcerService/ListActiveGrants"),
+    (Gateway, "/bulkhead.isolator.v1.CopierService/StartCopier"),
+    (Gateway, "/bulkhead.isolator.v1.CopierService/StopCopier"),
     (Gateway, "/bulkhead.isolator.v1.IsolatorService/CreateSandbox"),
     (Gateway, "/bulkhead.isolator.v1.IsolatorService/GetEngine"),
     (Gateway, "/bulkhead.isolator.v1.IsolatorService/GetSandbox"),
@@ -57,7 +60,10 @@ pub async fn serve(mesh: Mesh, config: Config) -> anyhow::Result<()> {
         async move { Ok(sandboxes.enforce().await?) }
     });
     let isolator = IsolatorServiceServer::new(api::Api(sandboxes.clone()));
-    let routes = Routes::new(enforcer).add_service(isolator);
+    let copier = CopierServiceServer::new(api::Api(sandboxes.clone()));
+    let routes = Routes::new(enforcer)
+        .add_service(isolator)
+        .add_service(copier);
     let served = mesh.serve(ACCESS, routes).await;
     sandboxes.close().await;
     served

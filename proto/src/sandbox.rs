@@ -29,6 +29,12 @@ pub const WORKSPACE: &str = "/sandbox/workspace";
 /// What the guest writes first on `control.sock`. The number is the protocol's version.
 pub const GREETING: &[u8] = b"bulkhead-guest/1\n";
 
+/// Where the gateway listens for the copier, in [`CONTROL_DIR`], while the sandbox is paused.
+pub const FILES_SOCKET: &str = "files.sock";
+/// What `guest files` writes first. Then each side sends `FileFrame`s.
+pub const FILES_GREETING: &[u8] = b"bulkhead-files/1\n";
+pub const MAX_FILE_FRAME_BYTES: usize = 3 << 20;
+
 /// The guest forwards this port of the sandbox's own loopback to `egress.sock`, byte for byte.
 ///
 /// That socket speaks HTTP/1.1. A request for a bare path under [`ANTHROPIC_PREFIX`] or

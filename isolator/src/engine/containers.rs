@@ -3,6 +3,7 @@
 use std::path::PathBuf;
 use std::time::Duration;
 
+use bollard::models::ContainerState;
 use bollard::query_parameters::{
     ContainerArchiveInfoOptions, CreateContainerOptions, EventsOptions, ListContainersOptions,
     RemoveContainerOptions, WaitContainerOptions,
@@ -92,14 +93,35 @@ impl Engine {
         })
     }
 
-    pub(crate) async fn standing(&self, session: &SessionId, role: Role) -> Result<Standing> {
+    /// Freezes or thaws a session's sandbox, if it has one that runs.
+    pub(crate) async fn set_paused(&self, session: &SessionId, paused: bool) -> Result<()> {
+        let Some((id, state)) = self.state(session, Role::Sandbox).await? else {
+            return Ok(());
+        };
+        match (state.running, state.paused == Some(true), paused) {
+            (Some(true), false, true) => Ok(self.docker.pause_container(&id).await?),
+            (Some(true), true, false) => Ok(self.docker.unpause_container(&id).await?),
+            _ => Ok(()),
+        }
+    }
+
+    /// The id and state of a container, if it is this deployment's.
+    async fn state(
+        &self,
+        session: &SessionId,
+        role: Role,
+    ) -> Result<Option<(String, ContainerState)>> {
         let name = self.names.container(session, role);
         let found = if_present(self.docker.inspect_container(&name, None).await)?;
         let own = found.filter(|found| {
             let config = found.config.as_ref();
             self.names.owns(config.and_then(|c| c.labels.as_ref()))
         });
-        let Some((id, state)) = own.and_then(|found| found.id.zip(found.state)) else {
+        Ok(own.and_then(|found| found.id.zip(found.state)))
+    }
+
+    pub(crate) async fn standing(&self, session: &SessionId, role: Role) -> Result<Standing> {
+        let Some((id, state)) = self.state(session, role).await? else {
             return Ok(Standing::Missing);
         };
         let code = state.exit_code.and_then(|code| code.try_into().ok());

@@ -13,17 +13,20 @@ pub(crate) enum Role {
     Sandbox,
     /// Measures a disk workspace.
     Meter,
+    /// Moves files to and from a disk workspace.
+    Copier,
     /// Lets an image's files be looked at. It never starts.
     Probe,
 }
 
 impl Role {
-    const ALL: [Self; 3] = [Self::Sandbox, Self::Meter, Self::Probe];
+    const ALL: [Self; 4] = [Self::Sandbox, Self::Meter, Self::Copier, Self::Probe];
 
     fn suffix(self) -> &'static str {
         match self {
             Self::Sandbox => "",
             Self::Meter => "-meter",
+            Self::Copier => "-copier",
             Self::Probe => "-probe",
         }
     }

@@ -32,6 +32,12 @@ const HELPER_LIMITS: Limits = Limits {
     ..Limits::DEFAULT
 };
 
+/// The copier holds a list of every file in the workspace.
+const COPIER_LIMITS: Limits = Limits {
+    memory_bytes: 1 << 30,
+    ..HELPER_LIMITS
+};
+
 pub(crate) struct Spec {
     pub(super) name: String,
     pub(super) body: ContainerCreateBody,
@@ -115,6 +121,31 @@ impl Spec {
         let mut spec = sealed(engine, owner, &empty_image.id, command, host);
         spec.body.user = Some("0:0".into());
         spec
+    }
+
+    /// Runs under runc, as gVisor's file calls are slow. So it has nothing of the session's image,
+    /// and its one program is our own, which runs nothing that it finds on the volume.
+    pub(crate) fn copier(
+        engine: &Engine,
+        session: &SessionId,
+        empty_image: &Vetted,
+        [guest, control]: [&Path; 2],
+        writable: bool,
+    ) -> Self {
+        let volume = Mount {
+            read_only: Some(!writable),
+            ..workspace_volume(engine, session, Role::Sandbox)
+        };
+        let host = HostConfig {
+            mounts: Some(vec![
+                read_only_bind(guest, GUEST_DIR),
+                read_only_bind(control, CONTROL_DIR),
+                volume,
+            ]),
+            ..walls(Runtime::Runc, &COPIER_LIMITS)
+        };
+        let (owner, command) = ((session, Role::Copier), strings([GUEST, "files", "--dial"]));
+        sealed(engine, owner, &empty_image.id, command, host)
     }
 
     /// An image with nothing mounted in it, to be looked at and never started.

@@ -7,7 +7,7 @@ use bulkhead_grants::{Limits, Workspace};
 use jiff::Timestamp;
 
 use super::Sandboxes;
-use crate::engine::{Checked, Parts, Spec};
+use crate::engine::{Checked, Parts, Role, Spec};
 use crate::error::{Error, Result};
 use crate::images::{self, Vetted};
 use crate::plan::Plan;
@@ -23,6 +23,9 @@ impl Sandboxes {
         let makes_volume = is_disk && !self.engine.has_volume(&stopped.id).await?;
         if makes_volume && stopped.state != State::Created {
             return Err(Error::WorkspaceGone(stopped.id.clone()));
+        }
+        if is_disk && !makes_volume {
+            self.engine.destroy(&stopped.id, Some(Role::Copier)).await?;
         }
         let until = Timestamp::now() + Duration::from_secs(plan.limits.lifetime_seconds);
         let session = Session {

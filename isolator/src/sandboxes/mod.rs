@@ -1,5 +1,6 @@
 //! The life of each session: create, start, stop, remove.
 
+mod copier;
 mod launch;
 mod locks;
 mod watch;

@@ -154,7 +154,10 @@ impl Sandboxes {
         self.exclusively(id, async |this, id| {
             let session = this.store.find(&id).await?;
             match session.filter(Session::is_running) {
-                Some(session) => this.refresh(session).await.map(drop),
+                Some(session) => {
+                    this.refresh(session).await?;
+                    this.end_idle_copier(&id).await
+                }
                 None => this.engine.destroy(&id, None).await,
             }
         })
