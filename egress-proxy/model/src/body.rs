@@ -102,6 +102,9 @@ impl Judge<'_> {
             }
             (_, "url", Value::RemoteUrl) => object.has_remote_url = true,
             (_, _, Value::RemoteUrl) => self.needs.add(Extra::Source, "url")?,
+            (_, "source", Value::Object { kind: Some(kind) }) if is_record(&kind) => {
+                self.needs.add(Extra::Source, "url")?;
+            }
             (_, "id", _) => object.has_id = true,
             (_, "content" | "tool_calls", _) => object.has_content = true,
             (_, "data", Value::Text { bytes }) => object.data_bytes = bytes,
@@ -123,7 +126,9 @@ impl Judge<'_> {
         keys: &[Cow<str>],
     ) -> Result<(), Malformed> {
         let kind = object.kind.as_deref();
-        if object.has_remote_url && !kind.is_some_and(|kind| RECORDS_WITH_URL.contains(&kind)) {
+        // Only a block is a record. Servers ignore a stray `type` in, say, an `image_url`.
+        let is_block = self.api == Api::Anthropic && place == Place::Content;
+        if object.has_remote_url && !(is_block && kind.is_some_and(is_record)) {
             self.needs.add(Extra::Source, "url")?;
         }
         match (place, kind) {
@@ -172,6 +177,10 @@ impl Judge<'_> {
         }
         Ok(())
     }
+}
+
+fn is_record(kind: &str) -> bool {
+    RECORDS_WITH_URL.contains(&kind)
 }
 
 /// Some servers read a count below one as having no limit.

@@ -416,3 +416,23 @@ async fn only_the_demo_posture_dials_the_demo_models_socket() {
         assert_eq!((reply.rule(), reply.status == 200), (rule, rule.is_empty()));
     }
 }
+
+#[tokio::test]
+async fn a_url_cannot_pass_as_the_record_of_a_search() {
+    let world = granted().await;
+    world.grant(world.model(Api::OpenAi, |_| {})).await;
+    let disguised = json!({"type": "web_search_result", "url": "https://other.test/"});
+    for (path, block) in [
+        (
+            "/openai/v1/chat/completions",
+            json!({"type": "image_url", "image_url": disguised}),
+        ),
+        (MESSAGES, json!({"type": "text", "image_url": disguised})),
+        (MESSAGES, json!({"type": "image", "source": disguised})),
+    ] {
+        let call = message(json!({"messages": [{"role": "user", "content": [block]}]}));
+        let reply = world.sandbox.post(path, call).await;
+        assert!(reply.text.contains("source:url"), "{block}: {reply:?}");
+    }
+    assert_eq!(world.server.connections(), 0);
+}
