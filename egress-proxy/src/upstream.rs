@@ -74,7 +74,11 @@ impl Pools {
     ) -> Result<Response<Incoming>, Failure> {
         let origin = destination.origin();
         let failure = |sent, cause: &(dyn Error + 'static)| {
-            let cause = std::iter::successors(Some(cause), |&cause| cause.source()).last();
+            // Once a server has had the request, what lies below hyper's own error can quote it,
+            // as an HTTP/2 GOAWAY does, and so could hold the secret.
+            let depth = if sent { 2 } else { usize::MAX };
+            let causes = std::iter::successors(Some(cause), |&cause| cause.source());
+            let cause = causes.take(depth).last();
             let cause = cause.map(ToString::to_string).unwrap_or_default();
             let refusal = Refusal::upstream(
                 "upstream_failed",

@@ -6,9 +6,11 @@ use base64::Engine;
 use base64::engine::general_purpose::STANDARD as BASE64;
 use bulkhead_grants::Rule;
 use bulkhead_testkit::eventually;
+use tokio::io::{AsyncReadExt, AsyncWriteExt};
+use tokio::net::TcpListener;
 use tonic::Status;
 
-use crate::sandbox::{Reply, compress, request};
+use crate::sandbox::{Reply, compress, request, rest};
 use crate::world::{LOG, PROXY, SECRET, World};
 
 fn stars() -> String {
@@ -187,4 +189,43 @@ async fn without_its_secret_a_request_is_not_sent() {
         assert!(reply.text.contains(answer.message()));
     }
     assert_eq!(world.server.connections(), 0);
+}
+
+#[tokio::test]
+async fn a_servers_parting_words_reach_neither_the_sandbox_nor_the_audit_log() {
+    let world = World::new().await;
+    let listener = TcpListener::bind("127.0.0.1:0").await.unwrap();
+    let authority = format!("site.test:{}", listener.local_addr().unwrap().port());
+    let rule = world.site(|rule| {
+        (rule.host, rule.secret) = (authority.parse().unwrap(), "token".parse().ok());
+    });
+    world.grant(rule).await;
+    let acceptor = world.server.acceptor.clone();
+    tokio::spawn(async move {
+        const HEADERS: u8 = 1;
+        const SETTINGS: u8 = 4;
+        const GOAWAY: u8 = 7;
+        let (stream, _) = listener.accept().await.unwrap();
+        let mut stream = acceptor.accept(stream).await.unwrap();
+        let (mut preface, mut head) = ([0; 24], [0; 9]);
+        stream.read_exact(&mut preface).await.unwrap();
+        while head[3] != HEADERS {
+            stream.read_exact(&mut head).await.unwrap();
+            stream
+                .read_exact(&mut vec![0; head[2].into()])
+                .await
+                .unwrap();
+        }
+        let frame =
+            |kind, data: &[u8]| [&[0, 0, data.len() as u8, kind, 0, 0, 0, 0, 0], data].concat();
+        let parting = [&[0, 0, 0, 0, 0, 0, 0, 1], SECRET.as_bytes()].concat();
+        let frames = [frame(SETTINGS, &[]), frame(GOAWAY, &parting)].concat();
+        stream.write_all(&frames).await.unwrap();
+        rest(&mut stream).await;
+    });
+
+    let reply = world.sandbox.get(&format!("https://{authority}/")).await;
+    assert_eq!(reply.rule(), "upstream_failed");
+    let shown = format!("{reply:?} {:?}", world.events("request.failed").await);
+    assert!(!shown.contains(SECRET), "{shown}");
 }

@@ -34,6 +34,7 @@ pub struct Server {
     pub plain: u16,
     pub tls: u16,
     pub ca_pem: String,
+    pub acceptor: TlsAcceptor,
     connections: AtomicUsize,
     seen: Mutex<Vec<Seen>>,
     script: Mutex<VecDeque<oneshot::Receiver<Response<Body>>>>,
@@ -79,12 +80,13 @@ impl Server {
             plain: plain.local_addr().unwrap().port(),
             tls: tls.local_addr().unwrap().port(),
             ca_pem: ca.pem(),
+            acceptor: Arc::new(config).into(),
             connections: AtomicUsize::new(0),
             seen: Mutex::default(),
             script: Mutex::default(),
         });
         tokio::spawn(server.clone().listen(plain, None));
-        tokio::spawn(server.clone().listen(tls, Some(Arc::new(config).into())));
+        tokio::spawn(server.clone().listen(tls, Some(server.acceptor.clone())));
         server
     }
 
