@@ -3,7 +3,7 @@
 //! Spending is counted for a session and for a group's day, whichever grants it was under. A call
 //! reserves the most that it may cost, on disk, before it is sent, and is corrected when it ends.
 
-use std::collections::HashMap;
+use std::collections::{HashMap, HashSet};
 use std::sync::{Arc, Mutex};
 use std::time::Duration;
 
@@ -24,6 +24,9 @@ const ASSUMED_MAX_OUTPUT: u64 = 128_000;
 const RESERVE_TIMEOUT: Duration = Duration::from_secs(300);
 const RATE_WINDOW_SECONDS: i64 = 60;
 const MAX_MODEL_CHARS: usize = 128;
+/// A sandbox can make up names that fit a wildcard, so those past this many share one row.
+const MAX_MODELS: usize = 32;
+const OTHER_MODELS: &str = "(others)";
 
 #[derive(Clone, Copy, Default)]
 struct Account {
@@ -35,6 +38,7 @@ struct Account {
 pub struct SessionAccount {
     tokens: Account,
     window: Window,
+    models: HashSet<String>,
 }
 
 pub struct Budgets {
@@ -47,7 +51,20 @@ impl SessionAccount {
     pub async fn load(database: &Database, session: &SessionId) -> sqlx::Result<Self> {
         let (spent, window) = usage::of_session(database, session).await?;
         let tokens = Account { spent, reserved: 0 };
-        Ok(Self { tokens, window })
+        Ok(Self {
+            tokens,
+            window,
+            models: HashSet::new(),
+        })
+    }
+
+    /// The name under which a model's use is stored.
+    fn row_name(&mut self, model: &str) -> String {
+        if self.models.len() < MAX_MODELS {
+            self.models.insert(model.to_owned());
+        }
+        let known = self.models.get(model);
+        known.map_or(OTHER_MODELS, String::as_str).to_owned()
     }
 
     /// The window that a call made now falls in.
@@ -156,6 +173,7 @@ impl Session {
         own.window = window;
         own.tokens.reserved += total(reserved);
         group.reserved += total(reserved);
+        let model = text::excerpt(call.model().unwrap_or_default(), MAX_MODEL_CHARS);
         Ok(Some(Charge {
             session: self.clone(),
             grant: grant.clone(),
@@ -163,9 +181,10 @@ impl Session {
                 session: self.id.clone(),
                 group: self.group.clone(),
                 day,
-                model: text::excerpt(call.model().unwrap_or_default(), MAX_MODEL_CHARS),
+                model: own.row_name(&model),
                 window,
             },
+            model,
             is_stored: false,
             reserved,
             ceiling,
@@ -228,6 +247,7 @@ pub struct Charge {
     session: Arc<Session>,
     grant: GrantId,
     row: Row,
+    model: String,
     is_stored: bool,
     pub reserved: Spent,
     /// What was left of the budgets when the call began.
@@ -273,7 +293,7 @@ impl Drop for Charge {
             session
                 .event("model.usage")
                 .detail("grant", &self.grant)
-                .detail("model", &self.row.model)
+                .detail("model", &self.model)
                 .detail("input_tokens", spent.input_tokens)
                 .detail("output_tokens", spent.output_tokens)
                 .detail("estimated", spent.estimated)

@@ -2,7 +2,7 @@
 
 use std::io;
 use std::sync::Arc;
-use std::time::Instant;
+use std::time::{Duration, Instant};
 
 use bulkhead_model::{Call, Meter, Spent};
 use bytes::Bytes;
@@ -24,7 +24,7 @@ use crate::sessions::Running;
 use crate::upstream::SILENCE_TIMEOUT;
 
 const DECODED_CHUNK_BYTES: usize = 64 << 10;
-/// A stream that is cut short is charged at least this, as a model can think without showing it.
+/// A stream with no final usage is charged at least this, as a model can think without showing it.
 const UNSEEN_TOKENS_PER_SECOND: u32 = 200;
 
 type Chunks = BoxStream<'static, io::Result<Bytes>>;
@@ -134,14 +134,21 @@ pub struct Metering {
     charge: Charge,
     meter: Meter,
     is_stream: bool,
-    began: Instant,
+    sent_at: Instant,
+    heard_at: Instant,
+    longest_silence: Duration,
     /// Bytes yet to come, if that is known. A reply of known length is not read past its last.
     left: Option<u64>,
 }
 
 impl Metering {
     /// `None` for an error, which costs nothing.
-    pub fn start(call: Call, mut charge: Charge, reply: &Response<Incoming>) -> Option<Self> {
+    pub fn start(
+        call: Call,
+        mut charge: Charge,
+        sent_at: Instant,
+        reply: &Response<Incoming>,
+    ) -> Option<Self> {
         if !reply.status().is_success() {
             charge.due = Some(Spent::default());
             return None;
@@ -155,7 +162,9 @@ impl Metering {
             meter: Meter::new(&call, content_type),
             is_stream: content_type
                 .is_some_and(|name| name.to_ascii_lowercase().contains("text/event-stream")),
-            began: Instant::now(),
+            sent_at,
+            heard_at: sent_at,
+            longest_silence: Duration::ZERO,
             left: reply.body().size_hint().exact().filter(|_| !is_encoded),
             call,
             charge,
@@ -168,6 +177,8 @@ impl Metering {
             return Err(Refusal::blocked("token_budget", message));
         }
         self.meter.feed(chunk);
+        self.longest_silence = self.longest_silence.max(self.heard_at.elapsed());
+        self.heard_at = Instant::now();
         self.left = self
             .left
             .map(|left| left.saturating_sub(chunk.len() as u64));
@@ -187,11 +198,17 @@ impl Metering {
 impl Drop for Metering {
     fn drop(&mut self) {
         let mut spent = self.meter.finish();
-        if spent.estimated && self.left != Some(0) {
-            let mut unseen = self.charge.reserved.output_tokens;
-            if self.is_stream {
-                unseen = unseen.min((self.began.elapsed() * UNSEEN_TOKENS_PER_SECOND).as_secs());
-            }
+        if spent.estimated {
+            let reserved = self.charge.reserved.output_tokens;
+            let during = |time: Duration| reserved.min((time * UNSEEN_TOKENS_PER_SECOND).as_secs());
+            let is_whole = self.left == Some(0);
+            let unseen = match (self.is_stream, is_whole) {
+                // The sandbox chooses whether a chat stream reports its usage.
+                (true, true) => during(self.longest_silence),
+                (true, false) => during(self.sent_at.elapsed()),
+                (false, true) => 0,
+                (false, false) => reserved,
+            };
             spent.output_tokens = spent.output_tokens.max(unseen);
         }
         self.charge.due = Some(spent);

@@ -6,8 +6,11 @@
 //! 4. Reserve its tokens, lease its secret and take one of the grant's uses.
 //! 5. Record it. Nothing is sent until that has succeeded.
 //! 6. Send it, and stream the reply back, metered and masked.
+//!
+//! Under a wildcard the look-up is itself a message from the sandbox, so 4 and 5 come before 3.
 
 use std::sync::Arc;
+use std::time::Instant;
 
 use bulkhead_enforcer::{Grants, HeldGrant};
 use bulkhead_grants::{Api, GrantId, Origin, RequestPath, Rule};
@@ -156,6 +159,7 @@ impl Exchange<'_> {
         if let Some(charge) = &mut charge {
             charge.due = Some(charge.reserved);
         }
+        let sent_at = Instant::now();
         let reply = session
             .pools
             .send(&destination, outbound)
@@ -169,7 +173,7 @@ impl Exchange<'_> {
                 }
                 failure.refusal
             })?;
-        let metering = charge.and_then(|charge| Metering::start(call, charge, &reply));
+        let metering = charge.and_then(|charge| Metering::start(call, charge, sent_at, &reply));
         reply::relay(reply, &self.subject, masker, metering, running)
     }
 
@@ -188,7 +192,6 @@ impl Exchange<'_> {
             has_body: length != Some(0),
             websocket,
         })?;
-        let (grant, destination, running) = self.route(fitting).await?;
 
         let mut headers = headers::for_host(&self.head.headers);
         // The proxy frames the request itself, so that the server cannot read it otherwise.
@@ -198,8 +201,16 @@ impl Exchange<'_> {
         if websocket {
             headers::add_websocket(&mut headers);
         }
-        let masker = self.add_secret(policy, grant, origin, &mut headers).await?;
-        self.allow(grant).await?;
+        let mut early = None;
+        if let Some(best) = fitting.by_wildcard() {
+            let admitted = self.admit(policy, best, origin, headers.clone()).await?;
+            early = Some((best.id(), admitted));
+        }
+        let (grant, destination, running) = self.route(fitting).await?;
+        let (headers, masker) = match early {
+            Some((id, admitted)) if id == grant.id() => admitted,
+            _ => self.admit(policy, grant, origin, headers).await?,
+        };
 
         // An upload can outlast the reply, and must stay under its grant for as long.
         let uploading = running.clone();
@@ -240,8 +251,14 @@ impl Exchange<'_> {
         let sandbox = self.upgrade()?;
         match self.session.policy(&grants).judge_tunnel(&origin) {
             Ok(fitting) => {
+                let early = fitting.by_wildcard();
+                if let Some(best) = early {
+                    self.allow(best).await?;
+                }
                 let (grant, destination, running) = self.route(fitting).await?;
-                self.allow(grant).await?;
+                if early.is_none_or(|best| best.id() != grant.id()) {
+                    self.allow(grant).await?;
+                }
                 let server = self.session.proxy.dialler.bytes(&destination).await;
                 let server = server.map_err(|error| {
                     Refusal::upstream(
@@ -280,6 +297,19 @@ impl Exchange<'_> {
             destination,
             Arc::new(running.ok_or_else(grant_ended)?),
         ))
+    }
+
+    /// The secret comes first, so that a request that cannot have it takes no use.
+    async fn admit(
+        &mut self,
+        policy: Policy<'_>,
+        grant: &HeldGrant,
+        origin: &Origin,
+        mut headers: HeaderMap,
+    ) -> Result<(HeaderMap, Masker), Refusal> {
+        let masker = self.add_secret(policy, grant, origin, &mut headers).await?;
+        self.allow(grant).await?;
+        Ok((headers, masker))
     }
 
     /// Adds the grant's secret. The reply is masked of every secret that the session can send to

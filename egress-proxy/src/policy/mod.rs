@@ -27,9 +27,20 @@ pub struct Fitting<'a> {
     grants: Vec<&'a HeldGrant>,
 }
 
-impl Fitting<'_> {
+impl<'a> Fitting<'a> {
     pub fn origin(&self) -> &Origin {
         &self.origin
+    }
+
+    /// The best grant, if only wildcards fit. The sandbox then chose the name, so looking it up
+    /// already sends its words out.
+    pub fn by_wildcard(&self) -> Option<&'a HeldGrant> {
+        let is_wildcard = |held: &&HeldGrant| match held.rule() {
+            Rule::Egress(rule) => rule.host.is_wildcard(),
+            Rule::Tunnel(rule) => rule.host.is_wildcard(),
+            _ => false,
+        };
+        self.grants.iter().all(is_wildcard).then(|| self.grants[0])
     }
 }
 

@@ -1,5 +1,7 @@
 //! Token budgets and rate limits.
 
+use std::time::Duration;
+
 use bulkhead_grants::{Api, ModelRule};
 use bulkhead_proto::egress::v1::GetUsageRequest;
 use http::Response;
@@ -212,4 +214,53 @@ async fn the_rate_limit_survives_a_kill() {
     world.kill_and_restart("").await;
     assert_eq!(call(&world.sandbox, 1).await.rule(), "rate_limit");
     assert_eq!(call(&world.open(GROUP).await, 1).await.status, 200);
+}
+
+#[tokio::test]
+async fn a_stream_with_no_usage_is_charged_for_the_time_that_the_model_thought() {
+    let world = granted(|_| {}).await;
+    let reply = world.server.withhold();
+    let thinking = async {
+        world.server.until_seen(1).await;
+        tokio::time::sleep(Duration::from_millis(500)).await;
+        let stream = Response::builder().header("content-type", "text/event-stream");
+        reply.send(stream.body(TEXT.into()).unwrap()).unwrap();
+    };
+    let (reply, ()) = tokio::join!(call(&world.sandbox, 80), thinking);
+    assert_eq!(reply.text, TEXT);
+    assert_eq!(world.usage(1).await[0].output_tokens, 80);
+}
+
+#[tokio::test]
+async fn made_up_model_names_cannot_swell_the_usage_record() {
+    let world = granted(|_| {}).await;
+    for number in 0..40 {
+        world.server.reply(404, &[], ());
+        let call = message(json!({"model": format!("made-up-{number}")}));
+        world.sandbox.post(MESSAGES, call).await;
+    }
+    let usage = world.usage(40).await;
+    assert_eq!(usage.len(), 33);
+    assert_eq!((&*usage[0].model, usage[0].requests), ("(others)", 8));
+    let events = world.events("model.usage").await;
+    assert!(events.iter().any(|event| event["model"] == "made-up-39"));
+}
+
+#[tokio::test]
+async fn a_shutdown_cuts_an_endless_stream_and_settles_its_charge() {
+    let mut world = granted(|_| {}).await;
+    let feed = world.server.stream("text/event-stream");
+    let call = message(json!({"max_tokens": 100_000}));
+    let call = request("POST", MESSAGES, &[], call);
+    let mut reply = world.sandbox.begin(call).await;
+    feed.send(Ok(START.into())).await.unwrap();
+    next_chunk(&mut reply).await;
+
+    world.shut_down().await;
+    feed.closed().await;
+    assert!(UnixStream::connect(&world.sandbox.socket).await.is_err());
+    world.kill_and_restart("").await;
+    let usage = &world.usage(1).await[0];
+    assert_eq!(usage.input_tokens, 15);
+    assert!(usage.output_tokens < 100_000);
 }

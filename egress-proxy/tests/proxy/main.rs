@@ -9,6 +9,8 @@ mod world;
 
 mod budgets;
 mod hosts;
+mod lookups;
+mod memory;
 mod models;
 mod secrets;
 mod service;

@@ -15,6 +15,8 @@ use bulkhead_proto::sandbox::EGRESS_SOCKET;
 use bulkhead_testkit::{Fixture, eventually};
 use ipnet::IpNet;
 use tokio::runtime::Runtime;
+use tokio::task::JoinHandle;
+use tokio_util::sync::CancellationToken;
 
 use crate::sandbox::Sandbox;
 use crate::server::Server;
@@ -34,6 +36,9 @@ const HOSTS: &str = r#"
 "refused.test" = "127.0.0.1"
 "evilsite.test" = "127.0.0.1"
 "a.site.test" = "127.0.0.1"
+"first.wild.test" = "127.0.0.1"
+"second.wild.test" = "127.0.0.1"
+"unrecorded.wild.test" = "127.0.0.1"
 "demo-model.test" = "127.0.0.1"
 "#;
 
@@ -49,7 +54,11 @@ pub struct World {
     runtime: Process,
 }
 
-struct Process(Option<Runtime>);
+struct Process {
+    runtime: Option<Runtime>,
+    shutdown: CancellationToken,
+    serving: JoinHandle<()>,
+}
 
 impl World {
     pub async fn new() -> Self {
@@ -81,10 +90,16 @@ impl World {
 
     /// Ends the proxy with no chance to finish anything, and starts another.
     pub async fn kill_and_restart(&mut self, own_ports: &str) {
-        let runtime = self.runtime.0.take();
+        let runtime = self.runtime.runtime.take();
         tokio::task::spawn_blocking(|| drop(runtime)).await.unwrap();
         self.runtime = Process::start(&self.fixture, own_ports).await;
         self.fixture.apply(PROXY, &[], &[]).await;
+    }
+
+    /// Asks the proxy to stop, and waits until it has.
+    pub async fn shut_down(&mut self) {
+        self.runtime.shutdown.cancel();
+        (&mut self.runtime.serving).await.unwrap();
     }
 
     pub async fn open(&self, group: &str) -> Sandbox {
@@ -188,9 +203,14 @@ impl Process {
     async fn start(fixture: &Fixture, own_ports: &str) -> Self {
         let mut builder = tokio::runtime::Builder::new_multi_thread();
         let runtime = builder.worker_threads(2).enable_all().build().unwrap();
-        let serving = bulkhead_egress_proxy::serve(fixture.mesh(PROXY), own_ports.parse().unwrap());
-        runtime.spawn(async { serving.await.unwrap() });
-        let process = Self(Some(runtime));
+        let mesh = fixture.mesh(PROXY);
+        let shutdown = mesh.shutdown.clone();
+        let serving = bulkhead_egress_proxy::serve(mesh, own_ports.parse().unwrap());
+        let process = Self {
+            serving: runtime.spawn(async { serving.await.unwrap() }),
+            runtime: Some(runtime),
+            shutdown,
+        };
         fixture.until_healthy(PROXY).await;
         process
     }
@@ -198,7 +218,7 @@ impl Process {
 
 impl Drop for Process {
     fn drop(&mut self) {
-        self.0
+        self.runtime
             .take()
             .into_iter()
             .for_each(Runtime::shutdown_background);

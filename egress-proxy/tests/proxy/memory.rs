@@ -1,0 +1,32 @@
+//! The memory that model requests can take.
+
+use bulkhead_grants::Api;
+use serde_json::json;
+use tokio::io::{AsyncReadExt, AsyncWriteExt};
+
+use crate::models::{MESSAGES, message};
+use crate::world::{GROUP, World};
+
+#[tokio::test]
+async fn large_bodies_wait_once_all_sessions_together_fill_the_shared_room() {
+    let world = World::new().await;
+    world.grant(world.model(Api::Anthropic, |_| {})).await;
+    // The proxy asks for a body only once it has room for it.
+    let large = format!(
+        "POST {MESSAGES} HTTP/1.1\r\nexpect: 100-continue\r\ncontent-length: {}\r\n\r\n",
+        32 << 20
+    );
+    let mut held = Vec::new();
+    for _ in 0..8 {
+        let sibling = world.open(GROUP).await;
+        held.extend([sibling.raw(&large).await, sibling.raw(&large).await]);
+    }
+    let mut waiting = world.sandbox.dial().await;
+    waiting.write_all(large.as_bytes()).await.unwrap();
+
+    let small = world.sandbox.post(MESSAGES, message(json!({}))).await;
+    assert_eq!(small.status, 200);
+    assert!(waiting.try_read(&mut [0]).is_err());
+    held.pop();
+    assert_eq!(waiting.read_u8().await.unwrap(), b'H');
+}
