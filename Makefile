@@ -4,7 +4,7 @@ BIN ?= bin
 
 TARGET_DIR := $(or $(CARGO_TARGET_DIR),target)
 OUT = $(TARGET_DIR)/$(shell rustc --print host-tuple)/$(patsubst dev,debug,$(PROFILE))
-BINARIES := bulkhead $(addprefix bulkhead-,collector demo-model egress-proxy gateway guest init isolator keyvault probe redteam)
+BINARIES := bulkhead $(addprefix bulkhead-,collector dashboard demo-model egress-proxy gateway guest init isolator keyvault probe redteam)
 DOCKER_SOCKET := $(or $(patsubst unix://%,%,$(DOCKER_HOST)),/var/run/docker.sock)
 
 # Tests have a build of their own, so that they leave `bin` alone.
@@ -46,6 +46,7 @@ lint: tools
 	actionlint
 	ruff check --quiet .
 	ruff format --check --quiet .
+	cd services/dashboard && biome ci --error-on-warnings && tsc
 
 test-build: tools gvisor
 	scripts/test-images.sh

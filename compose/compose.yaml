@@ -44,6 +44,7 @@ services:
       BULKHEAD_OPERATOR: ${BULKHEAD_FIRST_OPERATOR:-alice}
       BULKHEAD_LISTEN: ${BULKHEAD_LISTEN:-127.0.0.1}
       BULKHEAD_PORT: ${BULKHEAD_PORT:-8787}
+      BULKHEAD_DASHBOARD_PORT: ${BULKHEAD_DASHBOARD_PORT:-8788}
     volumes:
       - ${BULKHEAD_HOME:-~/.bulkhead}:/bulkhead/home
       # If the engine had to create the folder above, it goes to whoever owns this file.
@@ -66,6 +67,7 @@ services:
       - egress-proxy-state:/bulkhead/state/egress-proxy
       - collector-identity:/bulkhead/identity/collector
       - collector-socket:/bulkhead/sockets/collector
+      - dashboard-identity:/bulkhead/identity/dashboard
 
   gateway:
     <<: *service
@@ -144,7 +146,7 @@ services:
     network_mode: host
     environment:
       BULKHEAD_LOG: ${BULKHEAD_LOG:-info}
-      BULKHEAD_OWN_PORTS: ${BULKHEAD_PORT:-8787},8787
+      BULKHEAD_OWN_PORTS: ${BULKHEAD_PORT:-8787},${BULKHEAD_DASHBOARD_PORT:-8788},8787,8788
     healthcheck:
       <<: *health
       test: [CMD, /bin/bulkhead-egress-proxy, health]
@@ -177,6 +179,20 @@ services:
       - collector-identity:/bulkhead/identity/collector:ro
       - collector-socket:/bulkhead/sockets/collector
 
+  # A client of the gateway, with a token that can only read.
+  dashboard:
+    <<: *service
+    entrypoint: [/bin/bulkhead-dashboard]
+    user: "10007:10007"
+    networks: [api]
+    ports:
+      - 127.0.0.1:${BULKHEAD_DASHBOARD_PORT:-8788}:8788
+    environment:
+      BULKHEAD_DASHBOARD_PORT: ${BULKHEAD_DASHBOARD_PORT:-8788}
+    volumes:
+      - ${BULKHEAD_HOME:-~/.bulkhead}/trust:/bulkhead/trust:ro
+      - dashboard-identity:/bulkhead/identity/dashboard:ro
+
   # Attacks this deployment from inside a sandbox: `docker compose --profile redteam run redteam`.
   # It acts as the operator, and builds its weakened twins on the engine.
   redteam:
@@ -193,7 +209,7 @@ services:
       - redteam-decoys:/bulkhead/decoys
 
 networks:
-  # The gateway is alone here. With no masquerading, nothing beyond this host can answer it.
+  # For the gateway and the dashboard. With no masquerading, nothing beyond this host answers them.
   api:
     driver_opts:
       com.docker.network.bridge.enable_ip_masquerade: "false"
@@ -218,3 +234,4 @@ volumes:
   egress-proxy-state:
   collector-identity:
   collector-socket:
+  dashboard-identity:

@@ -4,6 +4,7 @@
 //! and is gone before any service runs. The mesh CA's key goes with it.
 
 mod archive;
+mod dashboard;
 mod demo;
 mod first_run;
 mod site;
@@ -73,6 +74,8 @@ fn prepare(site: &Site) -> Result<()> {
         "{posture} deployment {} is prepared; its API is at {address}",
         deployment.id
     );
+    let link = dashboard::prepare(site, setting("BULKHEAD_DASHBOARD_PORT")?.parse()?)?;
+    println!("the dashboard is at {link}");
     Ok(())
 }
 

@@ -26,6 +26,11 @@ impl Owner {
         gid: 10005,
     };
 
+    pub const DASHBOARD: Self = Self {
+        uid: 10007,
+        gid: 10007,
+    };
+
     pub fn of(service: Service) -> Self {
         Self {
             uid: service.uid(),
@@ -190,7 +195,7 @@ fn project_in(mountinfo: &str) -> Option<&str> {
     sources.find_map(|source| source.strip_suffix("_master-key/_data")?.rsplit('/').next())
 }
 
-fn read_line(path: &Path) -> Option<String> {
+pub fn read_line(path: &Path) -> Option<String> {
     fs::read_to_string(path)
         .ok()
         .map(|text| text.trim().to_owned())

@@ -60,6 +60,11 @@ impl Home {
         })
     }
 
+    /// The read-only dashboard's login link.
+    pub fn dashboard_link(&self) -> Option<String> {
+        self.read("dashboard")
+    }
+
     /// The compose project that holds this deployment's volumes, once it has started.
     pub fn project(&self) -> Option<String> {
         self.read("project")

@@ -47,6 +47,7 @@ impl Clone {
         run.command.env_remove("BULKHEAD_BIN");
         run.env("COMPOSE_PROJECT_NAME", &self.project)
             .env("BULKHEAD_IMAGE", image)
+            .env("BULKHEAD_DASHBOARD_PORT", (self.mesh.port + 1).to_string())
     }
 
     fn until_ready(&self) -> serde_json::Value {

@@ -42,6 +42,18 @@ pub fn service_container(project: &str, service: &str) -> Result<Option<String>>
     Ok(found.lines().next().map(str::to_owned))
 }
 
+/// Whether one of the project's running containers is published on this port.
+pub fn publishes(project: &str, port: u16) -> Result<bool> {
+    let ports = run(&[
+        "ps",
+        "--filter",
+        &in_project(project),
+        "--format",
+        "{{.Ports}}",
+    ])?;
+    Ok(ports.contains(&format!(":{port}->")))
+}
+
 /// What the engine says of itself. Fails, with the remedy, if there is none to ask.
 pub fn engine() -> Result<Value> {
     let unreachable = |cause: &str| {

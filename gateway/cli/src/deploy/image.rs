@@ -11,8 +11,9 @@ use sha2::{Digest, Sha256};
 
 use super::docker;
 
-const BINARIES: [&str; 10] = [
+const BINARIES: [&str; 11] = [
     "bulkhead-collector",
+    "bulkhead-dashboard",
     "bulkhead-demo-model",
     "bulkhead-egress-proxy",
     "bulkhead-gateway",

@@ -2,6 +2,7 @@
 
 mod backup;
 pub mod docker;
+mod doctor;
 mod down;
 pub mod image;
 mod master_key;
@@ -15,6 +16,7 @@ use serde_json::Value;
 
 pub use self::stack::Stack;
 use crate::home::Home;
+use crate::output;
 
 #[derive(clap::Subcommand)]
 pub enum Command {
@@ -26,6 +28,8 @@ pub enum Command {
     /// Stop the services and every sandbox
     #[command(after_help = "Examples:\n  bulkhead down\n  bulkhead down --purge")]
     Down(down::Down),
+    /// Check the engine, gVisor, the home and each service, and say how to mend what is wrong
+    Doctor,
     /// Save keys, grants, sessions' records and the audit log to one encrypted file
     #[command(
         after_help = "Examples:\n  bulkhead backup bulkhead.age\n  bulkhead backup bulkhead.age --recipient age1…"
@@ -54,19 +58,16 @@ impl Command {
         let done = match self {
             Self::Up(up) => up.run(home).await,
             Self::Down(down) => down.run(home),
+            Self::Doctor => return doctor::run(home, json).await,
             Self::Backup(backup) => backup.run(home).await,
             Self::Restore(restore) => restore.run(home).await,
             Self::Unseal => master_key::unseal(home),
             Self::MasterKey(command) => command.run(home).await,
         }?;
-        anstream::println!(
-            "{}",
-            if json {
-                done.json.to_string()
-            } else {
-                done.text
-            }
-        );
-        Ok(())
+        if json {
+            output::json(&done.json)
+        } else {
+            output::prose(&done.text)
+        }
     }
 }

@@ -1,7 +1,7 @@
 //! One deployment's compose project: its files, its settings and the command that runs it.
 
 use std::fs::{self, DirBuilder};
-use std::net::{IpAddr, Ipv4Addr, SocketAddr};
+use std::net::{IpAddr, Ipv4Addr, SocketAddr, TcpListener};
 use std::os::unix::fs::{DirBuilderExt, MetadataExt};
 use std::path::PathBuf;
 use std::process::Command;
@@ -14,6 +14,7 @@ use crate::home::Home;
 
 const DEFAULT_PROJECT: &str = "bulkhead";
 const DEFAULT_LISTEN: SocketAddr = SocketAddr::new(IpAddr::V4(Ipv4Addr::LOCALHOST), 8787);
+const DEFAULT_DASHBOARD_PORT: u16 = 8788;
 const FILES: [(&str, &str); 4] = [
     (
         "redteam.yaml",
@@ -28,10 +29,11 @@ const FILES: [(&str, &str); 4] = [
 ];
 
 /// Everything that Bulkhead puts in a home. A purge removes these and nothing else.
-pub const HOME_ENTRIES: [&str; 7] = [
+pub const HOME_ENTRIES: [&str; 8] = [
     "address",
     "compose",
     "config",
+    "dashboard",
     "listen",
     "operators",
     "project",
@@ -44,6 +46,7 @@ pub struct Stack {
     pub posture: Posture,
     pub listen: SocketAddr,
     pub image: String,
+    dashboard_port: u16,
     compose: Vec<String>,
     socket: String,
 }
@@ -64,6 +67,7 @@ impl Stack {
         let (compose, socket) = (find_compose()?, docker::socket()?);
         let image = image::ensure(&project)?;
         let stack = Self {
+            dashboard_port: dashboard_port(home, &project, listen)?,
             home: home.clone(),
             project,
             posture,
@@ -119,6 +123,7 @@ impl Stack {
             .env("BULKHEAD_PULL_POLICY", "never")
             .env("BULKHEAD_LISTEN", self.listen.ip().to_string())
             .env("BULKHEAD_PORT", self.listen.port().to_string())
+            .env("BULKHEAD_DASHBOARD_PORT", self.dashboard_port.to_string())
             .env("BULKHEAD_DOCKER_SOCKET", &self.socket);
         if std::env::var_os("BULKHEAD_DOCKER_GID").is_none() {
             command.env("BULKHEAD_DOCKER_GID", socket.gid().to_string());
@@ -162,7 +167,36 @@ pub fn last_listen(home: &Home) -> SocketAddr {
         .unwrap_or(DEFAULT_LISTEN)
 }
 
-fn find_compose() -> Result<Vec<String>> {
+/// The port that was asked for; else last time's or the default, if that can be had; else any.
+fn dashboard_port(home: &Home, project: &str, gateway: SocketAddr) -> Result<u16> {
+    if let Ok(chosen) = std::env::var("BULKHEAD_DASHBOARD_PORT") {
+        return chosen
+            .parse()
+            .context("BULKHEAD_DASHBOARD_PORT is not a port");
+    }
+    let last = home
+        .dashboard_link()
+        .and_then(|link| url::Url::parse(&link).ok()?.port());
+    let usual = last.or((gateway == DEFAULT_LISTEN).then_some(DEFAULT_DASHBOARD_PORT));
+    if let Some(port) = usual.filter(|&port| port != gateway.port())
+        && (TcpListener::bind((Ipv4Addr::LOCALHOST, port)).is_ok()
+            || docker::publishes(project, port)?)
+    {
+        return Ok(port);
+    }
+    // Below the range that the kernel hands out, so that nothing takes it before the engine does.
+    let candidates =
+        std::iter::repeat_with(|| 30_000 + u16::from_ne_bytes(bulkhead_grants::random()) % 2700);
+    let is_free = |&port: &u16| {
+        port != gateway.port() && TcpListener::bind((Ipv4Addr::LOCALHOST, port)).is_ok()
+    };
+    candidates
+        .take(100)
+        .find(is_free)
+        .context("no port is free for the dashboard; set BULKHEAD_DASHBOARD_PORT")
+}
+
+pub fn find_compose() -> Result<Vec<String>> {
     let chosen = std::env::var("BULKHEAD_COMPOSE").ok();
     let candidates = chosen
         .as_deref()

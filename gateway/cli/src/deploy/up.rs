@@ -116,16 +116,9 @@ pub(super) fn check(
 fn check_port(project: &str, listen: SocketAddr) -> Result<()> {
     match TcpListener::bind(listen).map_err(|error| error.kind()) {
         Err(ErrorKind::AddrInUse) => {
-            let ours = docker::run(&[
-                "ps",
-                "--filter",
-                &docker::in_project(project),
-                "--format",
-                "{{.Ports}}",
-            ])?;
             let port = listen.port();
             ensure!(
-                ours.contains(&format!(":{port}->")),
+                docker::publishes(project, port)?,
                 "port {port} is in use; choose another with `--port N`"
             );
             Ok(())
@@ -189,7 +182,7 @@ async fn status_if_ready(home: &Home) -> Result<GetStatusResponse> {
 }
 
 /// Why a service gave up, in its own words, if one has.
-fn failed_service(project: &str) -> Result<Option<anyhow::Error>> {
+pub(super) fn failed_service(project: &str) -> Result<Option<anyhow::Error>> {
     let format = r#"{{.ID}} {{.Label "com.docker.compose.service"}} {{.Status}}"#;
     let containers = docker::run(&[
         "ps",
@@ -235,9 +228,14 @@ fn describe(stack: &Stack, status: &GetStatusResponse) -> Result<Done> {
     let mut text = format!(
         "Bulkhead is up at {address}, in the {posture} posture.\nSandboxes run under {explained}."
     );
+    let dashboard = stack
+        .home
+        .dashboard_link()
+        .context("the init job left no dashboard link")?;
+    text += &format!("\nThe dashboard, read-only: {dashboard}");
     if sealed {
         text += "\nThe keyvault is sealed; run `bulkhead unseal`.";
     }
-    let json = json!({ "id": id, "address": address, "posture": posture, "runtime": runtime, "sealed": sealed });
+    let json = json!({ "id": id, "address": address, "posture": posture, "runtime": runtime, "sealed": sealed, "dashboard": dashboard });
     Ok(Done { text, json })
 }
