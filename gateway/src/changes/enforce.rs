@@ -1,10 +1,10 @@
 //! Getting decisions to the enforcers.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, HashSet};
 use std::sync::{Arc, PoisonError};
 use std::time::Duration;
 
-use bulkhead_enforcer::LedgerError;
+use bulkhead_enforcer::{GrantState, HeldGrant, LedgerError};
 use bulkhead_grants::{ChangeId, GrantId, Trust, text};
 use bulkhead_proto::enforcer::v1::ApplyRequest;
 use bulkhead_proto::gateway::v1::ChangeState;
@@ -91,6 +91,21 @@ impl Changes {
             .await?;
         }
 
+        for page in self
+            .ended_by_other_changes()
+            .chunks(PAGE_REVOCATIONS as usize)
+        {
+            let revocations = page.to_vec();
+            self.apply(
+                peer,
+                ApplyRequest {
+                    revocations,
+                    ..Default::default()
+                },
+            )
+            .await?;
+        }
+
         // Newest first, so that a change arrives no later than those that it removes or replaces.
         let mut before = i64::MAX;
         loop {
@@ -133,6 +148,29 @@ impl Changes {
                 return Ok(());
             }
         }
+    }
+
+    /// An enforcer that was down may refuse the change that removed or replaced a grant, if its
+    /// signer has gone meanwhile. So it is told of those grants outright.
+    fn ended_by_other_changes(&self) -> Vec<String> {
+        let grants = self.grants();
+        let setting = |held: &HeldGrant| {
+            (
+                held.group().clone(),
+                held.session().cloned(),
+                held.rule().kind(),
+            )
+        };
+        let suspended = grants
+            .all()
+            .filter(|held| held.state() == GrantState::Suspended);
+        let in_doubt: HashSet<_> = suspended.map(setting).collect();
+        let ended = grants.all().filter(|held| match held.state() {
+            GrantState::Revoked => true,
+            GrantState::Superseded => in_doubt.contains(&setting(held)),
+            _ => false,
+        });
+        ended.map(|held| held.id().to_string()).collect()
     }
 
     /// Notes how many uses of a grant the proxy has taken.

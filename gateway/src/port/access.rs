@@ -21,7 +21,7 @@ use tonic::Status;
 use tonic::body::Body;
 use tracing::Instrument;
 
-use super::{body, table};
+use super::{body, health_reflection, table};
 use crate::tasks::Tasks;
 
 /// How soon the open streams of a revoked token end.
@@ -90,6 +90,9 @@ where
         let path = request.uri().path().to_owned();
         if table::OPEN_PATHS.contains(&path.as_str()) {
             return self.inner.call(request.map(Body::new)).boxed();
+        }
+        if path == health_reflection::PATH && !request.headers().contains_key(AUTHORIZATION) {
+            return health_reflection::service().call(request.map(Body::new));
         }
         let token = bearer(request.headers());
         self.tokens.reload();
@@ -174,12 +177,9 @@ fn authorize(
     let operators = operators.as_ref().map_err(|_| {
         Status::unauthenticated("the operators file cannot be read; see the gateway's log")
     })?;
-    let (name, role) = operators.authenticate(token.expose_secret()).ok_or_else(|| {
-        Status::unauthenticated(
-            "the token is missing, unknown or revoked; send `authorization: Bearer TOKEN` with the \
-             one in $BULKHEAD_HOME/operators/NAME/token",
-        )
-    })?;
+    let (name, role) = operators
+        .authenticate(token.expose_secret())
+        .ok_or_else(no_token)?;
     if table::allows(role, path) {
         return Ok(Caller {
             name: name.clone(),
@@ -193,6 +193,13 @@ fn authorize(
             "the gateway offers no such call; list its calls with `grpcurl ... list`".to_owned()
         },
     ))
+}
+
+pub(super) fn no_token() -> Status {
+    Status::unauthenticated(
+        "the token is missing, unknown or revoked; send `authorization: Bearer TOKEN` with the one \
+         in $BULKHEAD_HOME/operators/NAME/token",
+    )
 }
 
 fn bearer(headers: &HeaderMap) -> SecretString {

@@ -2,6 +2,7 @@
 
 mod access;
 mod body;
+mod health_reflection;
 mod table;
 
 use std::pin::pin;

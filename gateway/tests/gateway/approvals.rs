@@ -434,6 +434,32 @@ async fn a_change_that_an_enforcer_had_to_refuse_is_sent_again_when_the_approver
 }
 
 #[tokio::test]
+async fn what_a_change_ended_stays_ended_where_that_change_no_longer_verifies() {
+    let mut world = World::start(Posture::Hardened).await;
+    let (removed, kept) = (
+        world.grant(egress("a")).await,
+        world.grant(egress("b")).await,
+    );
+    world.grant(persona("replaced")).await;
+    let only_alice = fs::read_to_string(world.fixture.layout.trust().join("approvers")).unwrap();
+    let (key, bob) = (
+        world.add_approver("bob"),
+        world.client(&world.issue("bob", Role::Operator)),
+    );
+
+    let mut proposal = world.fixture.proposal(GROUP, [persona("newer")]);
+    proposal.removes = vec![first_grant(&removed).parse().unwrap()];
+    let change = world.fixture.change(proposal);
+    world.alice().submit(&change).await.unwrap();
+    world.down(Service::Isolator).await;
+    bob.approve(&change, &key).await.unwrap_err();
+
+    world.write_trust("approvers", &only_alice);
+    world.restart(Service::Gateway).await;
+    world.assert_enforced([first_grant(&kept)]).await;
+}
+
+#[tokio::test]
 async fn seeds_are_verified_and_imported_once() {
     let mut world = World::new(Posture::Demo);
     let (signed, forged) = (world.change(egress("a")), world.change(egress("b")));
