@@ -184,13 +184,19 @@ async fn pending_changes_are_served_as_json_to_the_same_token() {
 async fn an_oversized_message_and_a_silent_connection_are_refused() {
     let world = World::start(Posture::Demo).await;
     let mut silent = TcpStream::connect(world.address).await.unwrap();
+    let preface_and_settings = b"PRI * HTTP/2.0\r\n\r\nSM\r\n\r\n\0\0\0\x04\0\0\0\0\0";
+    silent.write_all(preface_and_settings).await.unwrap();
     let huge = world
         .alice()
         .submit_from(Source::Policy("#".repeat(3 << 20)))
         .await;
     assert_refused!(huge, OutOfRange, "too large");
-    let closed = tokio::time::timeout(std::time::Duration::from_secs(60), silent.read_u8());
-    assert!(closed.await.unwrap().is_err());
+    let mut heard = Vec::new();
+    let closed = tokio::time::timeout(
+        std::time::Duration::from_secs(60),
+        silent.read_to_end(&mut heard),
+    );
+    assert!(closed.await.is_ok());
 }
 
 #[tokio::test]

@@ -1,7 +1,6 @@
 //! A session's life, and its commands.
 
 use bulkhead_enforcer::Event;
-use bulkhead_grants::operators::Role;
 use bulkhead_grants::{Posture, Rule, SessionId};
 use bulkhead_mesh::Service;
 use bulkhead_proto::gateway::v1::process_output::Event as Output;
@@ -10,8 +9,9 @@ use bulkhead_proto::isolator::v1::Sandbox;
 use bulkhead_testkit::eventually;
 use futures::channel::mpsc::{UnboundedSender, unbounded};
 use futures::{StreamExt, stream};
+use secrecy::ExposeSecret;
 use tokio::io::AsyncWriteExt;
-use tokio::net::UnixStream;
+use tokio::net::{TcpStream, UnixStream};
 use tonic::{Status, Streaming};
 
 use crate::guest::{EXIT, Guest};
@@ -218,24 +218,22 @@ async fn a_session_can_delete_itself_on_exit_but_not_when_its_client_merely_leav
     assert_refused!(world.session(&id).await, NotFound, "no session");
     world.until_nothing_is_left().await;
 
-    // A client that goes without a word, as one that is killed does.
+    // A client that cancels its call, as gRPC libraries do, with a reset of its one stream.
+    const CANCEL_STREAM_1: &[u8] = b"\0\0\x04\x03\0\0\0\0\x01\0\0\0\x08";
     let id = world.create(GROUP).await.unwrap();
+    let socket = TcpStream::connect(world.address)
+        .await
+        .unwrap()
+        .into_std()
+        .unwrap();
+    let client = Client::over(
+        socket.try_clone().unwrap(),
+        world.fixture.token.expose_secret(),
+    );
     let frames = stream::iter([start(&id, true, true)]).chain(stream::pending());
-    let (address, token) = (world.address, world.issue("bob", Role::Operator));
-    let doomed = tokio::task::spawn_blocking(move || {
-        tokio::runtime::Runtime::new().unwrap().block_on(async {
-            let mut sessions = Client::new(address, &token).sessions();
-            sessions
-                .exec(frames)
-                .await
-                .unwrap()
-                .into_inner()
-                .message()
-                .await
-                .unwrap();
-        });
-    });
-    doomed.await.unwrap();
+    let mut output = client.sessions().exec(frames).await.unwrap().into_inner();
+    output.message().await.unwrap();
+    std::io::Write::write_all(&mut &socket, CANCEL_STREAM_1).unwrap();
     world.guest(&id).until(|seen| seen.inputs_ended == 1).await;
     assert!(!world.guest(&id).seen.borrow().stdin_closed);
     assert_eq!(

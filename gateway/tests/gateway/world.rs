@@ -21,8 +21,9 @@ use bulkhead_proto::gateway::v1::submit_change_request::Source;
 use bulkhead_proto::gateway::v1::*;
 use bulkhead_testkit::{Fixture, eventually};
 use futures::TryStreamExt;
+use hyper_util::rt::TokioIo;
 use secrecy::ExposeSecret;
-use tokio::net::TcpListener;
+use tokio::net::{TcpListener, TcpStream};
 use tokio::task::JoinHandle;
 use tonic::service::Interceptor;
 use tonic::service::interceptor::InterceptedService;
@@ -130,7 +131,11 @@ impl World {
     }
 
     pub fn client(&self, token: &str) -> Client {
-        Client::new(self.address, token)
+        let endpoint = Endpoint::from_shared(format!("http://{}", self.address)).unwrap();
+        Client(InterceptedService::new(
+            endpoint.connect_lazy(),
+            Bearer(token.to_owned()),
+        ))
     }
 
     /// Gives someone a new token, in place of any that they had.
@@ -230,12 +235,19 @@ impl Interceptor for Bearer {
 pub struct Client(pub Connection);
 
 impl Client {
-    pub fn new(address: SocketAddr, token: &str) -> Self {
-        let endpoint = Endpoint::from_shared(format!("http://{address}")).unwrap();
-        Self(InterceptedService::new(
-            endpoint.connect_lazy(),
-            Bearer(token.to_owned()),
-        ))
+    /// A client on a connection that the test has made.
+    pub fn over(socket: std::net::TcpStream, token: &str) -> Self {
+        let dial = tower::service_fn(move |_| {
+            std::future::ready(
+                socket
+                    .try_clone()
+                    .and_then(TcpStream::from_std)
+                    .map(TokioIo::new),
+            )
+        });
+        let channel =
+            Endpoint::from_static("http://gateway.test").connect_with_connector_lazy(dial);
+        Self(InterceptedService::new(channel, Bearer(token.to_owned())))
     }
 
     pub fn changes(&self) -> ChangeServiceClient<Connection> {
