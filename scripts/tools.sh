@@ -10,14 +10,17 @@ source "$(dirname "$0")/lib.sh"
 declare -A TOOLS=(
     [actionlint=1.7.12]=actionlint
     [age=1.3.1]=age
+    [biome=2.4.10]=biome
     [buf=1.66.0]=buf
     [docker-compose=5.5.1]=docker-compose-v2
     [grpcurl=1.9.3]=grpcurl
     [jq=1.8.2]=jq
     [mypy=2.3.0]=mypy
+    [nodejs=24]=node
     [ruff=0.16.9]=ruff
     [shellcheck=0.11.0]=shellcheck
     [sqlite=3]=sqlite3
+    [typescript=5.9.3]=tsc
 )
 MICROMAMBA_URL=https://micro.mamba.pm/api/micromamba/linux-64/2.9.0
 MICROMAMBA_SHA256=8761c382127e6363bd9e0a2451aa3ef90d071a79133f736e2f759a3bf13040dd
@@ -25,7 +28,7 @@ MICROMAMBA_SHA256=8761c382127e6363bd9e0a2451aa3ef90d071a79133f736e2f759a3bf13040
 DIRECTORY=$(realpath -m "$(dirname "$0")/../.tools")
 
 main() {
-    need curl git openssl python3 ssh-agent:openssh-client ssh-keygen:openssh-client
+    need chromium curl git openssl python3 ssh-agent:openssh-client ssh-keygen:openssh-client
     [[ -s /etc/ssl/certs/ca-certificates.crt ]] || ! have apt-get || apt_install ca-certificates
     mkdir -p "$CACHE" "$DIRECTORY/bin"
     exec 9>"$CACHE/tools.lock"
@@ -53,6 +56,11 @@ pinned_tools() {
         ln -sfn "$prefix/bin/${name%-v2}" "$DIRECTORY/bin/$name"
     done
     ln -sfn "$prefix/bin/age-keygen" "$DIRECTORY/bin/age-keygen"
+    # conda-forge's launcher for tsc works only in an activated environment.
+    rm "$DIRECTORY/bin/tsc"
+    printf '#!/usr/bin/env bash\nexec %q %q "$@"\n' "$prefix/bin/node" \
+        "$prefix/lib/node_modules/typescript/bin/tsc" >"$DIRECTORY/bin/tsc"
+    chmod +x "$DIRECTORY/bin/tsc"
 }
 
 # Sets `micromamba`.
