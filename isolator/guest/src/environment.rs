@@ -8,6 +8,8 @@ use bulkhead_proto::sandbox::{
     ANTHROPIC_PREFIX, CA_BUNDLE, DUMMY_KEY, EGRESS_PORT, HOME, OPENAI_PREFIX,
 };
 
+use crate::preload;
+
 pub type Environment = BTreeMap<OsString, OsString>;
 
 const USER: &str = "agent";
@@ -59,6 +61,7 @@ pub fn for_session(session_id: &str) -> Environment {
     ];
     let owned = |(name, value): (&str, &str)| (name.into(), value.into());
     let mut environment = Environment::from(DEFAULTS.map(owned));
+    environment.extend(preload::install().map(|library| owned(("LD_PRELOAD", library))));
     environment.extend(env::vars_os());
     environment.extend(settings.map(owned));
     environment

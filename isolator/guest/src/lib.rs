@@ -17,7 +17,9 @@ mod egress;
 mod endpoint;
 mod environment;
 mod error;
+mod files;
 mod init;
+mod preload;
 mod process;
 mod queues;
 
@@ -29,6 +31,9 @@ enum Cli {
     Init(init::Options),
     /// Asks the operators for a grant.
     Ask(ask::Options),
+    /// Copies or compares files for the gateway.
+    #[command(hide = true)]
+    Files(files::Options),
     #[command(name = process::job_control::PROBE, hide = true)]
     ProbeTerminal,
     #[command(name = process::job_control::RELAY, hide = true)]
@@ -46,6 +51,7 @@ fn run(cli: Cli) -> Result<ExitCode> {
     match cli {
         Cli::Init(options) => match init::run(&options)? {},
         Cli::Ask(options) => ask::run(options),
+        Cli::Files(options) => files::run(&options),
         Cli::ProbeTerminal => process::job_control::probe(),
         Cli::RelaySignals => process::job_control::relay(),
     }

@@ -26,6 +26,7 @@ mod children;
 mod input;
 pub mod job_control;
 mod main_command;
+mod memory;
 mod output;
 mod terminal;
 

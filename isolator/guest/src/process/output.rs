@@ -11,6 +11,7 @@ use tokio::sync::mpsc;
 use tokio::time::{Instant, timeout_at};
 
 use super::children::Child;
+use super::{complaint, memory};
 use crate::endpoint::Endpoint;
 
 const CHUNK_BYTES: usize = 64 << 10;
@@ -27,6 +28,8 @@ pub struct Source {
 
 /// Closing the channel kills the command's process group, unless the command has ended.
 pub async fn relay(child: Child, sources: Vec<Source>, events: mpsc::Sender<Event>) {
+    let terminal = sources.iter().any(|source| !source.is_pipe);
+    let kills_before = memory::kills();
     let relayed = async {
         join_all(
             sources
@@ -34,7 +37,11 @@ pub async fn relay(child: Child, sources: Vec<Source>, events: mpsc::Sender<Even
                 .map(|source| source.relay(&child, &events)),
         )
         .await;
-        let _ = events.send(Event::Exit(child.exit().await)).await;
+        let exit = child.exit().await;
+        if exit.code != 0 && memory::kills() > kills_before {
+            let _ = events.send(complaint(terminal, memory::EXHAUSTED)).await;
+        }
+        let _ = events.send(Event::Exit(exit)).await;
     };
     tokio::select! {
         biased;
