@@ -3,6 +3,7 @@
 #![allow(clippy::unwrap_used)]
 
 mod endpoint;
+mod exporter;
 mod forwarding;
 mod identity;
 mod search;
