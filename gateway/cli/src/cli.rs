@@ -8,8 +8,8 @@ use clap::{CommandFactory, Parser, Subcommand};
 use clap_complete::Shell;
 
 use crate::commands::{
-    App, audit, change, chat, grant, group, logs, operator, preset, run, secret, session, status,
-    usage,
+    App, audit, change, chat, dashboard, grant, group, logs, operator, preset, run, secret,
+    session, status, usage,
 };
 use crate::home::Home;
 use crate::signals::interruptible;
@@ -68,6 +68,7 @@ enum Command {
     #[command(subcommand)]
     Audit(audit::Command),
     Usage(usage::Usage),
+    Dashboard(dashboard::Dashboard),
     /// Print a shell's completion script
     #[command(after_help = "Example:\n  source <(bulkhead completions bash)")]
     Completions {
@@ -116,6 +117,7 @@ async fn dispatch(Cli { command, by, json }: Cli) -> Result<u8> {
         Command::Operator(command) => command.run(&app()?).await,
         Command::Audit(command) => command.run(&app()?).await,
         Command::Usage(command) => command.run(&app()?).await,
+        Command::Dashboard(command) => command.run(&app()?).await,
         Command::Completions { shell } => print_completions(shell),
     }?;
     Ok(0)

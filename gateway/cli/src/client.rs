@@ -82,7 +82,7 @@ impl Client {
     }
 }
 
-async fn dial(home: &Home, address: &str) -> Result<tonic::transport::Channel> {
+pub async fn dial(home: &Home, address: &str) -> Result<tonic::transport::Channel> {
     let malformed = || format!("the gateway's address, {address}, is not an http or https URL");
     let url = Url::parse(address).with_context(malformed)?;
     let (Some(host), Some(port)) = (url.host(), url.port_or_known_default()) else {

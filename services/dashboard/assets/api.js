@@ -3,9 +3,12 @@
 /** @import { Decisions, Params, Reads } from "./types.js" */
 
 const KEY = "bulkhead-key";
+const SESSION_ID_LENGTH = 16;
 
 /** The server wants another key. */
 export class LoggedOut extends Error {}
+
+export class Missing extends Error {}
 
 /**
  * Session storage belongs to this tab and this port. A cookie would go to every port.
@@ -38,6 +41,17 @@ export function get(route, params = {}) {
  */
 export function post(route, params) {
   return /** @type {Promise<Decisions[Route]>} */ (call("POST", address(route, params)));
+}
+
+/**
+ * Pages show the start of a session's id, so filters take that too.
+ * @param {string | undefined} prefix
+ */
+export async function wholeSessionId(prefix) {
+  if (!prefix || prefix.length >= SESSION_ID_LENGTH) return prefix;
+  const [found, other] = (await get("sessions", { prefix })).items;
+  if (!found || other) throw new Error("no one session starts like that; give its whole id");
+  return found.id;
 }
 
 /** @param {Params} params */
@@ -73,5 +87,6 @@ async function call(method, url) {
   });
   if (response.ok) return response.json();
   const { error } = await response.json().catch(() => ({ error: response.statusText }));
-  throw response.status === 401 ? new LoggedOut(error) : new Error(error);
+  if (response.status === 401) throw new LoggedOut(error);
+  throw response.status === 404 ? new Missing(error) : new Error(error);
 }

@@ -25,6 +25,9 @@ export const compact = (value) => (value < 10_000 ? whole(value) : COMPACT.forma
  */
 export const count = (value, noun) => `${whole(value)} ${noun}${value === 1 ? "" : "s"}`;
 
+/** @param {number} time */
+export const inSeconds = (time) => Math.floor(time / 1000);
+
 /** @param {string} id */
 export const short = (id) => id.slice(0, 8);
 

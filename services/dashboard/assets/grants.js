@@ -14,7 +14,7 @@ import { badge, button, empty, idLink } from "./parts.js";
  * @param {Diff} described
  */
 export function diff({ lines, warnings }) {
-  const risks = warnings.map((text) => h("li", "warn", icon("warning"), h("span", {}, text)));
+  const risks = warnings.map((text) => h("li", "warn risk", icon("warning"), h("span", {}, text)));
   return h("ul", "diff", lines.map(line), risks);
 }
 
@@ -33,7 +33,12 @@ export function grantList(view, filter, none) {
         grant.usesLeft !== null && ` · ${count(grant.usesLeft, "use")} left`,
         !filter.change && [" · change ", idLink("approvals", grant.change)],
       ];
-      const revoke = button(`revoke ${grant.id}`, "Revoke", () => askToRevoke(grant), "small");
+      const revoke = button(
+        `revoke ${grant.id}`,
+        "Revoke",
+        () => askToRevoke(view, grant),
+        "small",
+      );
       const end = grant.state === "active" ? canDecide && revoke : badge(grant.state);
       return h("li", {}, h("div", {}, rule(grant.text), h("small", {}, notes)), end);
     });
@@ -57,8 +62,11 @@ function line({ adds, text }) {
   return h("li", adds ? "good" : "bad", sign, rule(text));
 }
 
-/** @param {Grant} grant */
-function askToRevoke(grant) {
+/**
+ * @param {View} view
+ * @param {Grant} grant
+ */
+function askToRevoke(view, grant) {
   const who = grant.session ? `Session ${grant.session}` : `Every session of ${grant.group}`;
   ask({
     title: "Revoke this grant?",
@@ -68,6 +76,6 @@ function askToRevoke(grant) {
     ],
     verb: "Revoke",
     kind: "danger",
-    act: () => post("grants/:id/revoke", { id: grant.id }),
+    act: () => post("grants/:id/revoke", { id: grant.id }).then(() => view.refresh()),
   });
 }

@@ -98,6 +98,10 @@ impl IntoResponse for Error {
     }
 }
 
+pub fn timestamp(seconds: i64) -> prost_types::Timestamp {
+    prost_types::Timestamp { seconds, nanos: 0 }
+}
+
 /// Milliseconds since 1970.
 pub fn time(time: Option<prost_types::Timestamp>) -> Option<f64> {
     time.map(|time| milliseconds(time.seconds, time.nanos))

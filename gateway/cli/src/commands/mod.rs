@@ -3,6 +3,7 @@
 pub mod audit;
 pub mod change;
 pub mod chat;
+pub mod dashboard;
 pub mod grant;
 pub mod group;
 pub mod logs;

@@ -75,7 +75,7 @@ function changeTable(changes) {
       ["Change"],
       ["Group", "10rem"],
       ["Asked by", "14.5rem", "muted"],
-      ["Times", "4.5rem", "number"],
+      ["Times", "5rem", "number"],
       ["First asked", "7.5rem", "muted"],
       ["State", "8rem"],
     ],

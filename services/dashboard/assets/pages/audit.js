@@ -2,10 +2,10 @@
 
 /** @import { View } from "../live.js" */
 
-import { get } from "../api.js";
+import { get, wholeSessionId } from "../api.js";
 import { h, icon } from "../dom.js";
 import { KINDS, timeline } from "../events.js";
-import { clock, whole } from "../format.js";
+import { clock, inSeconds, whole } from "../format.js";
 import { button, empty, filters, heading, input, pager, prose, select } from "../parts.js";
 
 /** Verifying reads the whole log, so its result is kept for this long, across filters and pages. */
@@ -21,7 +21,7 @@ export function audit(view) {
   const form = filters(
     view,
     input("group", "Group", "Any"),
-    input("session", "Session", "Its whole id"),
+    input("session", "Session", "Any"),
     select("kind", "Kind", [["", "Any"], ...kinds.map(choice)]),
     input("from", "From", "", "datetime-local"),
     input("to", "To", "", "datetime-local"),
@@ -65,11 +65,12 @@ async function chain() {
 
 /** @param {View} view */
 function records(view) {
-  const { from, to, ...rest } = view.params;
   /** @param {string | undefined} local */
-  const seconds = (local) => local && Math.floor(Date.parse(local) / 1000);
+  const seconds = (local) => local && inSeconds(Date.parse(local));
+  const filter = { ...view.params, from: seconds(view.params.from), to: seconds(view.params.to) };
   return view.live(async () => {
-    const { items, next } = await get("records", { ...rest, from: seconds(from), to: seconds(to) });
+    const session = await wholeSessionId(view.params.session);
+    const { items, next } = await get("records", { ...filter, session });
     if (!items.length) return empty("audit", "No records match", "Try fewer filters.");
     return [timeline(items, { withSource: true }), pager(view, next)];
   });

@@ -23,10 +23,12 @@ export function change(view) {
     const isPending = full.change.progress.state === "pending";
     const decision = isPending && (canDecide ? controls(view, full) : readOnly(id));
     const group = h("span", "muted", "for group ", h("strong", {}, full.diff.group));
+    const isRefusal = full.change.requester.kind === "refusal";
+    const why = isRefusal ? "Why" : "Why, in the requester's own words";
     const left = [
       card("What it changes", [diff(full.diff), decision], group),
-      full.reason && card("Why, in the requester's own words", h("blockquote", {}, full.reason)),
-      full.change.requester.kind === "refusal" && card("The requests behind it", requests(view)),
+      full.reason && card(why, h("blockquote", {}, full.reason)),
+      isRefusal && card("The requests behind it", requests(view)),
       full.change.progress.state === "approved" &&
         card(
           "Its grants",
@@ -43,7 +45,24 @@ export function change(view) {
     });
     return h("div", "split", h("div", "stack", left), card("Status", status));
   });
-  return [heading(title, h("code", {}, id)), body];
+  return [
+    heading(
+      title,
+      h("code", {}, id),
+      view.live(() => next(id)),
+    ),
+    body,
+  ];
+}
+
+/**
+ * Once this change is decided, a way on to the one that has waited longest.
+ * @param {string} id
+ */
+async function next(id) {
+  const { items } = await get("changes", { pending: true });
+  const oldest = items.every((change) => change.id !== id) && items.at(-1);
+  return oldest && link(href("approvals", oldest.id), "Next waiting change", "button");
 }
 
 /** @param {ChangeInFull} full */

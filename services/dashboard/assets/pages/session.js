@@ -3,11 +3,11 @@
 /** @import { View } from "../live.js" */
 /** @import { Session } from "../types.js" */
 
-import { get, post } from "../api.js";
+import { get, Missing, post } from "../api.js";
 import { ask } from "../dialog.js";
 import { h, href, link } from "../dom.js";
 import { timeline } from "../events.js";
-import { compact, count, moment, short, sum, tokens } from "../format.js";
+import { compact, count, inSeconds, moment, short, sum, tokens } from "../format.js";
 import { grantList } from "../grants.js";
 import { button, card, empty, facts, heading, pager, tabs } from "../parts.js";
 import { program, state } from "./sessions.js";
@@ -30,20 +30,29 @@ export function session(view) {
     ["request.blocked", "Blocked"],
     ["change", "Changes"],
   ]);
-  const side = [
-    card(
-      "Sandbox",
-      view.live(async () => describe(await load())),
-    ),
-    card(
-      "Token budget",
-      view.live(async () => budget(await load())),
-    ),
-    card("Grants", grantList(view, { session: id }, "This session can reach nothing.")),
-  ];
+  const side = view.once(async () => {
+    const isGone = await load().then(
+      () => false,
+      (error) => error instanceof Missing,
+    );
+    const hint = "It has been deleted, or never existed. The audit log keeps what it did.";
+    if (isGone) return card("Sandbox", empty("box", "No such session", hint));
+    const cards = [
+      card(
+        "Sandbox",
+        view.live(async () => describe(await load())),
+      ),
+      card(
+        "Token budget",
+        view.live(async () => budget(await load())),
+      ),
+      card("Grants", grantList(view, { session: id }, "This session can reach nothing.")),
+    ];
+    return h("div", "stack", cards);
+  });
   return [
     heading(title, h("code", {}, id), traces, stop),
-    h("div", "split", card("Timeline", history(view), kinds), h("div", "stack", side)),
+    h("div", "split", card("Timeline", history(view), kinds), side),
   ];
 }
 
@@ -80,7 +89,7 @@ async function budget(it) {
   const [grants, own, today] = await Promise.all([
     get("grants", { session: it.id }),
     get("usage", { session: it.id }),
-    get("usage", { group: it.group, today: true }),
+    get("usage", { group: it.group, since: inSeconds(Date.now()) }),
   ]);
   const budgets = grants.flatMap(({ budget }) => budget ?? []);
   if (!budgets.length && !own.length) return h("p", "budget muted", "No model has been granted.");

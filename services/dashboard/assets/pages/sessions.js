@@ -5,7 +5,7 @@
 
 import { get } from "../api.js";
 import { h, href, link } from "../dom.js";
-import { compact, short, sum, tokens } from "../format.js";
+import { compact, inSeconds, short, sum, tokens } from "../format.js";
 import { badge, empty, heading, pager, table, tabs, when } from "../parts.js";
 
 /** @param {View} view */
@@ -31,7 +31,8 @@ export async function sessionTable(items, { isBrief = false } = {}) {
   const hint = "Start one with `bulkhead chat --group GROUP` or `bulkhead run`.";
   if (!items.length) return empty("sessions", "No sessions here", hint);
   // The proxy keeps the usage, and the list is of use without it.
-  const usage = await get("usage").catch(() => null);
+  const since = inSeconds(Math.min(...items.map(({ created }) => created)));
+  const usage = await get("usage", { since }).catch(() => null);
   const spent = usage && Map.groupBy(usage, ({ session }) => session);
   /** @type {Parameters<typeof table>[0]} */
   const columns = [
@@ -39,7 +40,7 @@ export async function sessionTable(items, { isBrief = false } = {}) {
     ["Group"],
     ["Program"],
     ["Runtime", "6rem", "muted"],
-    ["Tokens", "6rem", "number"],
+    ["Tokens", "6.5rem", "number"],
     ["Started", "7.5rem", "muted"],
     ["By", "8rem", "muted"],
     ["State", "14rem"],

@@ -2,7 +2,7 @@
 
 /** @import { View } from "../live.js" */
 
-import { get } from "../api.js";
+import { get, wholeSessionId } from "../api.js";
 import { h, href, link } from "../dom.js";
 import { moment, precisely, whole } from "../format.js";
 import { badge, empty, filters, heading, idLink, input, pager, select, table } from "../parts.js";
@@ -14,7 +14,7 @@ export function traces(view) {
   const form = filters(
     view,
     input("text", "Search", "A name, host, model or trace id"),
-    input("session", "Session", "Its whole id"),
+    input("session", "Session", "Any"),
     select("service", "Service", [["", "Any"], ...SERVICES.map(choice)]),
     select("failed", "Outcome", [
       ["", "Any"],
@@ -44,7 +44,8 @@ function choice(name) {
 /** @param {View} view */
 function results(view) {
   return view.live(async () => {
-    const { items, next } = await get("traces", view.params);
+    const session = await wholeSessionId(view.params.session);
+    const { items, next } = await get("traces", { ...view.params, session });
     const hint = "The collector keeps only recent traces, and a new one takes a moment to arrive.";
     if (!items.length) return empty("traces", "No traces match", hint);
     const rows = items.map((trace) => [
@@ -60,8 +61,8 @@ function results(view) {
         ["Trace"],
         ["Services", "23rem"],
         ["Session", "6.5rem"],
-        ["Spans", "4.5rem", "number"],
-        ["Duration", "6rem", "number"],
+        ["Spans", "5rem", "number"],
+        ["Duration", "6.5rem", "number"],
         ["Started", "9.5rem", "muted"],
       ],
       rows,

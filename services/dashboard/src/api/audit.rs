@@ -10,7 +10,7 @@ use serde_json::{Value, json};
 
 use super::PAGE;
 use crate::Gateway;
-use crate::reply::{Error, Reply, Result, time};
+use crate::reply::{Error, Reply, Result, time, timestamp};
 
 /// The longest that a page waits for news. It then looks again at what leaves no record.
 const LONG_POLL: Duration = Duration::from_secs(5);
@@ -54,7 +54,6 @@ impl Cursor {
 pub async fn list(State(gateway): State<Gateway>, Query(filter): Query<Filter>) -> Result {
     let bad_token = || Error::Conflict("that page does not exist; start from the newest".into());
     let Cursor { before, newer } = Cursor::parse(&filter.page).ok_or_else(bad_token)?;
-    let timestamp = |seconds| prost_types::Timestamp { seconds, nanos: 0 };
     let mut request = pb::ReadRecordsRequest {
         session_id: filter.session,
         group: filter.group,

@@ -1,7 +1,7 @@
 //! Sessions, what they may do and what they have spent.
 
 use std::collections::BTreeMap;
-use std::time::{Duration, SystemTime};
+use std::time::Duration;
 
 use axum::extract::{Path, Query, State};
 use bulkhead_grants::{GrantId, GroupName, Rule};
@@ -13,7 +13,10 @@ use serde_json::{Value, json};
 
 use super::{PAGE, runtime};
 use crate::Gateway;
-use crate::reply::{Error, Reply, Result, time, words};
+use crate::reply::{Error, Reply, Result, time, timestamp, words};
+
+/// Enough for the overview to count them all.
+const RUNNING_PAGE: u32 = 500;
 
 #[derive(Default, Deserialize)]
 #[serde(default)]
@@ -22,21 +25,24 @@ pub struct Filter {
     session: String,
     /// Only the grants of this change, whether or not they still count.
     change: String,
+    prefix: String,
     running: bool,
-    /// Only the use since midnight, UTC.
-    today: bool,
+    /// Only the use from the UTC day that holds this second.
+    since: Option<i64>,
     page: String,
 }
 
 pub async fn list(State(gateway): State<Gateway>, Query(filter): Query<Filter>) -> Result {
     let mut request = pb::ListSessionsRequest {
         group: filter.group,
+        id_prefix: filter.prefix,
         page_size: PAGE,
         page_token: filter.page,
         ..Default::default()
     };
     if filter.running {
         request.set_state(pb::SessionState::Running);
+        request.page_size = RUNNING_PAGE;
     }
     let page = gateway.sessions().list_sessions(request).await?;
     let page = page.into_inner();
@@ -93,7 +99,7 @@ pub async fn usage(State(gateway): State<Gateway>, Query(filter): Query<Filter>)
     let request = pb::GetUsageRequest {
         session_id: filter.session,
         group: filter.group,
-        start_time: filter.today.then(|| SystemTime::now().into()),
+        start_time: filter.since.map(timestamp),
     };
     let reply = gateway.audit().get_usage(request).await?.into_inner();
     let view = |usage: &pb::Usage| {
@@ -113,7 +119,7 @@ fn view(session: &pb::Session) -> Value {
     let limits = session.limits.map(|limits| {
         let lifetime = limits.lifetime.and_then(|it| Duration::try_from(it).ok());
         format!(
-            "{} memory, {} disk, {} CPU, {}",
+            "{} memory, {} disk, {} CPU, for up to {}",
             format_size(limits.memory_bytes),
             format_size(limits.disk_bytes),
             f64::from(limits.millicpus) / 1000.0,
