@@ -6,6 +6,7 @@ use std::time::Duration;
 use bulkhead_mesh::{Channel, Mesh, Service};
 use bulkhead_proto::egress::v1::egress_service_client::EgressServiceClient;
 use bulkhead_proto::enforcer::v1::enforcer_service_client::EnforcerServiceClient;
+use bulkhead_proto::isolator::v1::copier_service_client::CopierServiceClient;
 use bulkhead_proto::isolator::v1::isolator_service_client::IsolatorServiceClient;
 use bulkhead_proto::keyvault::v1::keyvault_service_client::KeyvaultServiceClient;
 use tokio::sync::Notify;
@@ -59,6 +60,18 @@ impl Peers {
     {
         let peer = &self.isolator;
         let client = IsolatorServiceClient::new(peer.channel.clone());
+        peer.reply(peer.timeout, call(client)).await
+    }
+
+    pub async fn copier<T, F>(
+        &self,
+        call: impl FnOnce(CopierServiceClient<Channel>) -> F,
+    ) -> Result<T>
+    where
+        F: Future<Output = Result<Response<T>, Status>>,
+    {
+        let peer = &self.isolator;
+        let client = CopierServiceClient::new(peer.channel.clone());
         peer.reply(peer.timeout, call(client)).await
     }
 

@@ -2,6 +2,7 @@
 
 mod audit;
 mod changes;
+mod files;
 mod json;
 mod secrets;
 mod sessions;
@@ -14,6 +15,7 @@ use bulkhead_grants::Invalid;
 use bulkhead_proto::PUBLIC_DESCRIPTORS;
 use bulkhead_proto::gateway::v1::audit_service_server::AuditServiceServer;
 use bulkhead_proto::gateway::v1::change_service_server::ChangeServiceServer;
+use bulkhead_proto::gateway::v1::file_service_server::FileServiceServer;
 use bulkhead_proto::gateway::v1::secret_service_server::SecretServiceServer;
 use bulkhead_proto::gateway::v1::session_service_server::SessionServiceServer;
 use bulkhead_proto::gateway::v1::status_service_server::StatusServiceServer;
@@ -72,6 +74,7 @@ pub fn routes(api: Arc<Api>) -> anyhow::Result<Routes> {
         )
         .add_service(bounded!(AuditServiceServer))
         .add_service(bounded!(ChangeServiceServer))
+        .add_service(bounded!(FileServiceServer))
         .add_service(bounded!(SecretServiceServer))
         .add_service(bounded!(SessionServiceServer))
         .add_service(bounded!(StatusServiceServer))

@@ -209,7 +209,7 @@ fn check(command: pb::Command) -> Result<pb::Command> {
     Ok(command)
 }
 
-async fn first<T: Default>(frames: &mut Streaming<T>) -> Result<T, Status> {
+pub(super) async fn first<T: Default>(frames: &mut Streaming<T>) -> Result<T, Status> {
     let frame = tokio::time::timeout(FIRST_FRAME_TIMEOUT, frames.message()).await;
     Ok(frame.unwrap_or(Ok(None))?.unwrap_or_default())
 }

@@ -4,6 +4,7 @@ mod chat;
 mod commands;
 mod control;
 mod exchange;
+mod files;
 mod live;
 mod queues;
 mod recover;
@@ -21,6 +22,7 @@ use bulkhead_proto::gateway::v1 as pb;
 use tokio::sync::{Notify, OwnedMutexGuard, RwLock};
 
 pub use self::commands::Run;
+pub use self::files::Parts;
 use self::live::Live;
 pub use self::rows::{Filter, group_of, unknown};
 pub use self::start::Launch;
@@ -31,6 +33,8 @@ use crate::peers::Peers;
 use crate::store::Store;
 use crate::tasks::Tasks;
 
+type Locks = Mutex<HashMap<SessionId, Weak<tokio::sync::Mutex<()>>>>;
+
 pub struct Sessions {
     layout: Layout,
     store: Store,
@@ -39,7 +43,9 @@ pub struct Sessions {
     changes: Arc<Changes>,
     /// The sessions that have a sandbox.
     live: Mutex<HashMap<SessionId, Arc<Live>>>,
-    locks: Mutex<HashMap<SessionId, Weak<tokio::sync::Mutex<()>>>>,
+    locks: Locks,
+    /// A session does one job on its files at a time.
+    copying: Locks,
     /// Read while a sandbox may exist whose session is not yet locked.
     minting: RwLock<()>,
     unreconciled: Notify,
@@ -61,6 +67,7 @@ impl Sessions {
             changes: changes.clone(),
             live: Mutex::default(),
             locks: Mutex::default(),
+            copying: Mutex::default(),
             minting: RwLock::default(),
             unreconciled: Notify::new(),
         });
@@ -96,15 +103,19 @@ impl Sessions {
 
     /// Held to start, stop or delete a session, until the other services have done their part.
     async fn lock(&self, id: &SessionId) -> OwnedMutexGuard<()> {
-        let lock = {
-            let mut locks = locked(&self.locks);
-            locks.retain(|_, lock| lock.strong_count() > 0);
-            let lock = locks.get(id).and_then(Weak::upgrade).unwrap_or_default();
-            locks.insert(id.clone(), Arc::downgrade(&lock));
-            lock
-        };
-        lock.lock_owned().await
+        take_turn(&self.locks, id).await
     }
+}
+
+async fn take_turn(locks: &Locks, id: &SessionId) -> OwnedMutexGuard<()> {
+    let lock = {
+        let mut locks = locked(locks);
+        locks.retain(|_, lock| lock.strong_count() > 0);
+        let lock = locks.get(id).and_then(Weak::upgrade).unwrap_or_default();
+        locks.insert(id.clone(), Arc::downgrade(&lock));
+        lock
+    };
+    lock.lock_owned().await
 }
 
 fn locked<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {

@@ -23,6 +23,16 @@ pub(crate) fn is_compared(path: &TreePath) -> bool {
     }
 }
 
+/// The folder of the work tree from which a config has git run hooks.
+pub(crate) fn hooks_path(config: &[u8]) -> Option<TreePath> {
+    let config = String::from_utf8_lossy(config);
+    let mut settings = config.lines().filter_map(|line| line.split_once('='));
+    let (_, path) = settings.rfind(|(key, _)| key.trim().eq_ignore_ascii_case("hookspath"))?;
+    TreePath::tidy(path.trim().trim_matches('"').as_bytes())
+        .ok()
+        .filter(|path| !path.is_root())
+}
+
 /// Where a `.git` file in `folder` says that its repository is.
 pub(crate) fn pointer(folder: &Dir) -> Option<PathBuf> {
     let text = folder.read(b".git", MAX_POINTER_BYTES)?;

@@ -99,7 +99,7 @@ pub(crate) fn leaves(target: &Target, path: &TreePath, to: &[u8]) -> bool {
     true
 }
 
-fn resolve(link: &TreePath, to: &[u8]) -> Option<TreePath> {
+pub(crate) fn resolve(link: &TreePath, to: &[u8]) -> Option<TreePath> {
     if link.is_root() || to.starts_with(b"/") {
         return None;
     }

@@ -250,6 +250,12 @@ impl Store {
         self.index.files.get(path).copied().flatten()
     }
 
+    pub(crate) fn read(&self, blob: &Blob) -> Result<Vec<u8>> {
+        let mut bytes = Vec::new();
+        let read = self.content(blob).read_to_end(&mut bytes);
+        read.map(|_| bytes).map_err(Error::Record)
+    }
+
     /// Fails at the end unless what it gave has the blob's digest.
     pub(crate) fn content(&self, blob: &Blob) -> Content<'_> {
         Content {

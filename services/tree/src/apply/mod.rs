@@ -3,7 +3,6 @@
 mod transaction;
 
 use std::collections::{BTreeSet, HashMap};
-use std::io::Read;
 
 use crate::error::At;
 use crate::walk::walk;
@@ -12,6 +11,7 @@ use crate::{
 };
 pub use transaction::recover;
 
+const WIRED: &str = "a link or git's `hooksPath` makes tools act on it";
 const CASE_TWIN: &str = "its name differs from another only by case";
 
 /// The paths that the user has named.
@@ -56,12 +56,14 @@ impl<'a> Plan<'a> {
             conflicts: Vec::new(),
         };
         let twins = case_twins(record, changes);
+        let wired = wired_paths(record)?;
         for change in &changes.list {
             if choices.skip.iter().any(|skip| change.path.is_within(skip)) {
                 continue;
             }
             let twin = twins.contains(&change.path).then_some(CASE_TWIN);
-            match plan.hazard(change)?.or(twin) {
+            let is_wired = wired.iter().any(|path| change.path.is_within(path));
+            match plan.hazard(change)?.or(is_wired.then_some(WIRED)).or(twin) {
                 Some(why) if !choices.allow.contains(&change.path) => plan.held.push((change, why)),
                 _ => plan.chosen.push(change),
             }
@@ -94,17 +96,11 @@ impl<'a> Plan<'a> {
                 path: TreePath::ROOT,
                 on_host: true,
             };
-            if hazards::leaves(&target, &change.path, &self.link_target(&link)?) {
+            if hazards::leaves(&target, &change.path, &self.changes.store.read(&link)?) {
                 return Ok(Some(hazards::LEAVES));
             }
         }
         Ok(hazards::runs_later(&change.path))
-    }
-
-    fn link_target(&self, link: &Blob) -> Result<Vec<u8>> {
-        let mut target = Vec::new();
-        let read = self.changes.store.content(link).read_to_end(&mut target);
-        read.map(|_| target).map_err(Error::Record)
     }
 
     fn add_step(
@@ -174,6 +170,24 @@ fn holds_others(parent: &Dir, path: &TreePath, deleted: &BTreeSet<&TreePath>) ->
         Ok(!holds)
     })?;
     Ok(holds)
+}
+
+/// Where the folder's own links and settings send a tool that looks for something to run, as in
+/// `.git/hooks/pre-commit -> ../../scripts/check`.
+fn wired_paths(record: &Record) -> Result<Vec<TreePath>> {
+    let mut wired = Vec::new();
+    for (path, blob) in &record.baseline.index.files {
+        match blob {
+            Some(link) if link.kind == Kind::Link && hazards::runs_later(path).is_some() => {
+                wired.extend(hazards::resolve(path, &record.baseline.read(link)?));
+            }
+            Some(config) if path.as_bytes() == b".git/config" => {
+                wired.extend(crate::git::hooks_path(&record.baseline.read(config)?));
+            }
+            _ => {}
+        }
+    }
+    Ok(wired)
 }
 
 /// The new paths that a disk which ignores case would take for another file.

@@ -2,8 +2,8 @@
 //!
 //! New files are first written to a stage inside the folder, so a full disk stops the work before
 //! anything has changed. Then each old file is renamed into the stage, and its successor out of it.
-//! The journal is written before the stage is made, and removing it commits. While it is there,
-//! [`recover`] undoes the renames, whether in this process or the next.
+//! A journal lasts as long as the stage. While it says that renames are under way, [`recover`]
+//! undoes them, whether in this process or the next.
 
 use std::collections::BTreeSet;
 use std::fs;
@@ -31,9 +31,9 @@ struct Journal {
     /// The folders that the steps make, parents first.
     #[prost(bytes = "vec", repeated, tag = "3")]
     folders: Vec<Vec<u8>>,
-    /// Whether the renames may have begun.
+    /// Set before the first rename. Clearing it after the last one commits.
     #[prost(bool, tag = "4")]
-    staged: bool,
+    renaming: bool,
 }
 
 pub(super) fn run(record: &Record, plan: &Plan) -> Result<()> {
@@ -42,7 +42,7 @@ pub(super) fn run(record: &Record, plan: &Plan) -> Result<()> {
     let mut attempt = || {
         store::replace(&file, &journal.encode_to_vec())?;
         let stage = fill_stage(plan, &journal.stage)?;
-        journal.staged = true;
+        journal.renaming = true;
         store::replace(&file, &journal.encode_to_vec())?;
         for (number, step) in plan.steps.iter().enumerate() {
             swap(&plan.folder, &stage, number, step)?;
@@ -51,7 +51,8 @@ pub(super) fn run(record: &Record, plan: &Plan) -> Result<()> {
         for dir in parents.iter().flat_map(|path| plan.folder.descend(path)) {
             fsync(&dir).at(&TreePath::ROOT)?;
         }
-        fs::remove_file(&file).map_err(Error::Record)
+        journal.renaming = false;
+        store::replace(&file, &journal.encode_to_vec())
     };
     if let Err(error) = attempt() {
         return recover(record).and(Err(error));
@@ -60,10 +61,10 @@ pub(super) fn run(record: &Record, plan: &Plan) -> Result<()> {
     for step in plan.steps.iter().filter(|step| step.change.new.is_none()) {
         let _ = (step.change.path.ancestors()).all(|dir| plan.folder.remove_if_empty(&dir));
     }
-    remove_stage(record, &journal.stage)
+    recover(record).map(drop)
 }
 
-/// Undoes an apply that did not finish. Says whether there was one.
+/// Clears away the last apply, and undoes it if it did not finish. Says whether it had to.
 pub fn recover(record: &Record) -> Result<bool> {
     let file = record.path.join("journal");
     let journal = match fs::read(&file) {
@@ -71,16 +72,22 @@ pub fn recover(record: &Record) -> Result<bool> {
         bytes => bytes.and_then(|bytes| Ok(Journal::decode(&bytes[..])?)),
     };
     let mut journal = journal.map_err(Error::Record)?;
-    let folder = open_folder(record)?;
-    if let (true, Ok(stage)) = (journal.staged, folder.child(journal.stage.as_bytes())) {
-        journal.undo(&folder, &stage)?;
-        journal.staged = false;
+    let unfinished = journal.renaming;
+    let folder = Record::folder_of(&record.path).unwrap_or_default();
+    let stage = folder.join(&journal.stage);
+    if unfinished && stage.exists() {
+        let folder = open_folder(record)?;
+        journal.undo(
+            &folder,
+            &folder.descend(&TreePath::parse(&*journal.stage)?)?,
+        )?;
+        journal.renaming = false;
         // On a full disk this fails, and the next recovery finds nothing left to undo.
         let _ = store::replace(&file, &journal.encode_to_vec());
     }
-    remove_stage(record, &journal.stage)?;
+    unless_absent(fs::remove_dir_all(stage))?;
     fs::remove_file(file).map_err(Error::Record)?;
-    Ok(true)
+    Ok(unfinished)
 }
 
 fn fill_stage(plan: &Plan, name: &str) -> Result<Dir> {
@@ -92,7 +99,7 @@ fn fill_stage(plan: &Plan, name: &str) -> Result<Dir> {
             continue;
         };
         if blob.kind == Kind::Link {
-            symlinkat(plan.link_target(&blob)?, &stage, &name).at(&change.path)?;
+            symlinkat(plan.changes.store.read(&blob)?, &stage, &name).at(&change.path)?;
             continue;
         }
         let runs = blob.kind == Kind::Executable;
@@ -165,7 +172,7 @@ impl Journal {
             stage: spare_name("apply"),
             steps: steps.collect(),
             folders: missing.map(|dir| dir.as_bytes().to_vec()).collect(),
-            staged: false,
+            renaming: false,
         }
     }
 
@@ -198,11 +205,6 @@ impl Journal {
             Err(Error::Stranded { path, stage })
         })
     }
-}
-
-fn remove_stage(record: &Record, name: &str) -> Result<()> {
-    let folder = Record::folder_of(&record.path).unwrap_or_default();
-    unless_absent(fs::remove_dir_all(folder.join(name)))
 }
 
 fn slot(side: &str, number: usize) -> Vec<u8> {

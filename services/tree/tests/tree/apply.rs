@@ -139,6 +139,19 @@ fn what_would_run_on_the_host_or_lead_out_is_held_until_named() {
 }
 
 #[test]
+fn a_script_that_the_user_wired_to_a_hook_is_held_too() {
+    let rig = Rig::new(
+        "git init -q; git config core.hooksPath ./tools/hooks; mkdir -p tools/hooks
+        ln -s ../../tools/check .git/hooks/pre-commit",
+    );
+    let changes = rig.work("touch tools/{check,other,hooks/pre-push}");
+    assert_eq!(
+        named(&rig.plan(&changes).held),
+        "tools/check tools/hooks/pre-push"
+    );
+}
+
+#[test]
 fn a_review_covers_only_what_was_shown() {
     let mut rig = Rig::new("");
     let changes = rig.work("echo 1 | tee a b .envrc");
