@@ -8,7 +8,7 @@ use clap::{CommandFactory, Parser, Subcommand};
 use clap_complete::Shell;
 
 use crate::commands::{
-    App, audit, change, chat, dashboard, grant, group, logs, operator, preset, run, secret,
+    App, audit, change, chat, dashboard, files, grant, group, logs, operator, preset, run, secret,
     session, status, usage,
 };
 use crate::home::Home;
@@ -52,6 +52,9 @@ enum Command {
     Exec(run::Exec),
     Attach(run::Attach),
     Logs(logs::Logs),
+    Diff(files::Diff),
+    Apply(files::Apply),
+    Cp(files::Cp),
     Chat(chat::Chat),
     #[command(subcommand)]
     Session(session::Command),
@@ -108,6 +111,9 @@ async fn dispatch(Cli { command, by, json }: Cli) -> Result<u8> {
         Command::Status(command) => command.run(&app()?).await,
         Command::Preset(command) => command.run(&app()?).await,
         Command::Logs(command) => command.run(&app()?).await,
+        Command::Diff(command) => command.run(&app()?).await,
+        Command::Apply(command) => interruptible(command.run(&app()?)).await,
+        Command::Cp(command) => interruptible(command.run(&app()?)).await,
         Command::Chat(command) => command.run(&app()?).await,
         Command::Session(command) => command.run(&app()?).await,
         Command::Change(command) => interruptible(command.run(&app()?)).await,

@@ -8,6 +8,7 @@ use anyhow::{Context, Result, bail, ensure};
 use bulkhead_grants::OperatorName;
 use bulkhead_proto::gateway::v1::audit_service_client::AuditServiceClient;
 use bulkhead_proto::gateway::v1::change_service_client::ChangeServiceClient;
+use bulkhead_proto::gateway::v1::file_service_client::FileServiceClient;
 use bulkhead_proto::gateway::v1::secret_service_client::SecretServiceClient;
 use bulkhead_proto::gateway::v1::session_service_client::SessionServiceClient;
 use bulkhead_proto::gateway::v1::status_service_client::StatusServiceClient;
@@ -67,6 +68,10 @@ impl Client {
 
     pub fn sessions(&self) -> SessionServiceClient<Channel> {
         SessionServiceClient::new(self.channel.clone())
+    }
+
+    pub fn files(&self) -> FileServiceClient<Channel> {
+        FileServiceClient::new(self.channel.clone())
     }
 
     pub fn changes(&self) -> ChangeServiceClient<Channel> {

@@ -52,6 +52,11 @@ impl Home {
         self.root.join("config").join(service.name())
     }
 
+    /// What was copied into each session, to compare it with. No service can see it.
+    pub fn workspaces_dir(&self) -> PathBuf {
+        self.root.join("workspaces")
+    }
+
     /// The gateway's URL.
     pub fn address(&self) -> Result<String> {
         self.read("address").with_context(|| {

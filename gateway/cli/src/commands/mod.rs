@@ -4,6 +4,7 @@ pub mod audit;
 pub mod change;
 pub mod chat;
 pub mod dashboard;
+pub mod files;
 pub mod grant;
 pub mod group;
 pub mod logs;

@@ -11,6 +11,7 @@ use jiff::Timestamp;
 use pb::{attach_request, exec_request};
 
 use super::App;
+use super::files::{CopyIn, Source};
 use super::session::{self, Runtime};
 use crate::client::Client;
 use crate::lookup::Prefix;
@@ -26,6 +27,7 @@ const KILL: u32 = 9;
 Examples:
   bulkhead run --group dev-agent -- python3 -V
   bulkhead run --group dev-agent --rm -e LANG=C -- sort < names.txt
+  bulkhead run --group claude -C . -- claude
   bulkhead run --group claude --detach --tty -- claude
 
 It exits with the command's status, or with 125 if Bulkhead failed. On a terminal, Ctrl-] then d
@@ -43,6 +45,8 @@ pub struct Run {
     /// What the sandbox runs under [default: the deployment's]
     #[arg(long)]
     runtime: Option<Runtime>,
+    #[command(flatten)]
+    copy: CopyIn,
     #[command(flatten)]
     options: CommandOptions,
     /// The program and its arguments
@@ -103,6 +107,9 @@ pub struct CommandOptions {
 impl Run {
     pub async fn run(self, app: &App) -> Result<u8> {
         let (client, stream_client) = connect_twice(app).await?;
+        if let Some(source) = self.copy.source(&app.home)? {
+            return self.run_on(&source, app, [client, stream_client]).await;
+        }
         let mut signals = Signals::catch()?;
         let command = self.options.command(self.argv);
         let detached = self.detach.then(|| command.clone());
@@ -144,6 +151,50 @@ impl Run {
             output::note(format!(
                 "Session {id} keeps its workspace until `bulkhead session rm {id}`."
             ));
+        }
+        status
+    }
+
+    /// With `-C` the command starts after the copy, and the session outlives it.
+    async fn run_on(self, source: &Source, app: &App, clients: [Client; 2]) -> Result<u8> {
+        let [client, stream_client] = &clients;
+        let mut signals = Signals::catch()?;
+        let (id, session) =
+            session::create(client, &mut signals, &self.group, self.runtime, None).await?;
+        let start = exec_request::Start {
+            session_id: id.to_string(),
+            command: Some(self.options.command(self.argv)),
+            // The end of a main command would take a scratch workspace with it.
+            main: self.detach || session.workspace() == pb::Workspace::Disk,
+            delete_session_on_exit: false,
+        };
+        let copying = source.copy(stream_client, &session, self.detach);
+        if let Err(error) = signals.or_interrupt(copying).await {
+            let _ = signals.or_interrupt(source.discard(client, &id)).await;
+            return Err(error);
+        }
+        if self.detach {
+            signals.or_interrupt(start_and_leave(client, start)).await?;
+            app.report(&id, json::session(&session::get(client, &id).await?))?;
+            Source::say_what_next(&id);
+            return Ok(0);
+        }
+
+        let is_main = start.main;
+        let mut relay = Relay::new(&mut signals, Blocked::new(client, &id, None));
+        let ending = exec(stream_client, &mut relay, start).await;
+        let abandoned = matches!(ending, Ok(Ending::Abandoned(_)));
+        let runs_on = is_main && matches!(ending, Ok(Ending::Detached) | Err(_));
+        let status = conclude(client, &id, &relay, ending, is_main).await;
+        let finishing = async {
+            if abandoned && is_main {
+                session::stop(client, &id).await?;
+            }
+            source.finish(client, &session, self.rm && !runs_on).await
+        };
+        if let Err(error) = signals.or_interrupt(finishing).await {
+            let why = exit::message(&error);
+            output::warning(format!("session {id} is left as it is: {why}"));
         }
         status
     }
@@ -242,6 +293,14 @@ async fn exec(
             replies.try_flatten_stream().map_ok(|reply| reply.output)
         })
         .await
+}
+
+/// The request stream is left open, as its end would close the command's stdin.
+async fn start_and_leave(client: &Client, start: exec_request::Start) -> Result<()> {
+    let frame = Some(exec_request::Frame::Start(start));
+    let frames = stream::iter([pb::ExecRequest { frame }]).chain(stream::pending());
+    let mut replies = client.sessions().exec(frames).await?.into_inner();
+    super::required(replies.message().await?).map(drop)
 }
 
 /// Says what the command's own output cannot, and returns the exit status.

@@ -92,6 +92,7 @@ impl Command {
             Self::Rm { id } => {
                 let id = id.session(&client).await?;
                 delete(&client, &id).await?;
+                super::files::forget(&app.home, &id);
                 app.report(format!("Deleted session {id}."), json!({ "id": id }))
             }
         }

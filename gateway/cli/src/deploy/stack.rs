@@ -29,7 +29,7 @@ const FILES: [(&str, &str); 4] = [
 ];
 
 /// Everything that Bulkhead puts in a home. A purge removes these and nothing else.
-pub const HOME_ENTRIES: [&str; 8] = [
+pub const HOME_ENTRIES: [&str; 9] = [
     "address",
     "compose",
     "config",
@@ -38,6 +38,7 @@ pub const HOME_ENTRIES: [&str; 8] = [
     "operators",
     "project",
     "trust",
+    "workspaces",
 ];
 
 pub struct Stack {
@@ -133,7 +134,10 @@ impl Stack {
 
     /// Runs a service's binary once, in a new container with that service's mounts.
     pub fn one_off(&self, service: &str, command: &str) -> Result<Command> {
-        self.compose(&["run", "--rm", "--no-deps", "-T", service, command])
+        let mut job = self.compose(&["run", "--rm", "--no-deps", "-T", service, command])?;
+        // The engine logs what a container prints, and a backup is printed before it is encrypted.
+        job.env("BULKHEAD_INIT_LOG_DRIVER", "none");
+        Ok(job)
     }
 
     fn dir(&self) -> PathBuf {
@@ -215,4 +219,38 @@ pub fn find_compose() -> Result<Vec<String>> {
     bail!(
         "Docker Compose is not installed; install the `docker compose` plugin, or docker-compose 1.29"
     )
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn the_engine_keeps_no_log_of_a_backup() {
+        let folder = tempfile::tempdir().unwrap();
+        let socket = folder.path().join("socket");
+        fs::write(&socket, "").unwrap();
+        let stack = Stack {
+            home: Home::at(&folder).unwrap(),
+            project: "bulkhead-test".into(),
+            posture: Posture::Hardened,
+            listen: DEFAULT_LISTEN,
+            image: "bulkhead-test".into(),
+            dashboard_port: DEFAULT_DASHBOARD_PORT,
+            compose: find_compose().unwrap(),
+            socket: socket.display().to_string(),
+        };
+        fs::create_dir(stack.dir()).unwrap();
+        for (name, text) in FILES {
+            fs::write(stack.dir().join(name), text).unwrap();
+        }
+
+        let job = stack.one_off("init", "backup").unwrap();
+        let mut config = stack.compose(&["config"]).unwrap();
+        config.envs(job.get_envs().filter_map(|(key, set)| Some((key, set?))));
+        let resolved = docker::capture(&mut config, b"").unwrap();
+        let init = resolved.split_once("\n  init:\n").unwrap().1;
+        let mut init = init.lines().take_while(|line| line.starts_with("    "));
+        assert!(init.any(|line| line.trim() == "driver: none"), "{resolved}");
+    }
 }

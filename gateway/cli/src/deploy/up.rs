@@ -47,7 +47,7 @@ impl Up {
             Posture::Hardened
         };
         let (project, listen) = check(home, posture, &self.listen)?;
-        let first_run = !home.trust_dir().exists();
+        let first_run = is_new(home);
         let had = stack::HOME_ENTRIES.map(|entry| home.root().join(entry).exists());
 
         let started = async {
@@ -68,12 +68,41 @@ impl Up {
     }
 }
 
+/// Whether a failed start may be purged. A home that has lost its trust folder still names a
+/// project, whose volumes hold the master key.
+fn is_new(home: &Home) -> bool {
+    !home.trust_dir().exists() && home.project().is_none()
+}
+
+/// A start overwrites some of [`stack::HOME_ENTRIES`], and a purge removes them all. So a new home
+/// may have none, but for the services' settings.
+fn check_nothing_in_the_way(home: &Home) -> Result<()> {
+    let config = home.root().join("config");
+    let settings = [Service::Gateway, Service::EgressProxy].map(|service| home.config_dir(service));
+    let in_config = std::fs::read_dir(&config).into_iter().flatten().flatten();
+    let foreign = (stack::HOME_ENTRIES.iter())
+        .map(|entry| home.root().join(entry))
+        .filter(|path| path.exists() && !(*path == config && path.is_dir()))
+        .chain(in_config.map(|entry| entry.path()))
+        .find(|path| !settings.contains(path));
+    match foreign {
+        Some(path) => bail!(
+            "{} is in the way of a new deployment; move it, or set BULKHEAD_HOME to a new folder",
+            path.display()
+        ),
+        None => Ok(()),
+    }
+}
+
 /// Finds the usual problems before anything is made. Returns the project and its address.
 pub(super) fn check(
     home: &Home,
     posture: Posture,
     wanted: &Listen,
 ) -> Result<(String, SocketAddr)> {
+    if is_new(home) {
+        check_nothing_in_the_way(home)?;
+    }
     let engine = docker::engine()?;
     if let Some(existing) = Deployment::load(&home.trust_dir())
         .ok()
@@ -238,4 +267,40 @@ fn describe(stack: &Stack, status: &GetStatusResponse) -> Result<Done> {
     }
     let json = json!({ "id": id, "address": address, "posture": posture, "runtime": runtime, "sealed": sealed, "dashboard": dashboard });
     Ok(Done { text, json })
+}
+
+#[cfg(test)]
+mod tests {
+    use std::fs;
+
+    use super::*;
+
+    fn home_with(file: &str) -> (Home, tempfile::TempDir) {
+        let folder = tempfile::tempdir().unwrap();
+        let path = folder.path().join(file);
+        fs::create_dir_all(path.parent().unwrap()).unwrap();
+        fs::write(path, "text").unwrap();
+        (Home::at(&folder).unwrap(), folder)
+    }
+
+    #[test]
+    fn a_home_that_has_lost_its_trust_folder_is_no_first_run() {
+        assert!(!is_new(&home_with("project").0));
+        assert!(is_new(&home_with("notes.txt").0));
+    }
+
+    #[test]
+    fn a_new_home_holds_nothing_that_a_purge_would_take() {
+        let wanted = Listen {
+            port: None,
+            listen: None,
+        };
+        for file in ["compose/app.yaml", "config/app.toml", "project/main.rs"] {
+            let refusal = check(&home_with(file).0, Posture::Demo, &wanted).unwrap_err();
+            assert!(refusal.to_string().contains("in the way"), "{refusal}");
+        }
+        for file in ["notes.txt", "config/egress-proxy/proxy.toml"] {
+            check_nothing_in_the_way(&home_with(file).0).unwrap();
+        }
+    }
 }
