@@ -16,6 +16,7 @@ x-service: &service
   pids_limit: 512
   ulimits:
     core: 0
+    nofile: 65536
   logging:
     driver: json-file
     options: { max-size: 10m, max-file: "3" }
@@ -39,6 +40,10 @@ services:
     entrypoint: [/bin/bulkhead-init]
     network_mode: none
     cap_add: [CHOWN, DAC_OVERRIDE, FOWNER]
+    # Never the engine's default, which may send logs off the host. A backup prints every key, and
+    # runs with `none`.
+    logging:
+      driver: ${BULKHEAD_INIT_LOG_DRIVER:-json-file}
     environment:
       BULKHEAD_POSTURE: hardened
       BULKHEAD_OPERATOR: ${BULKHEAD_FIRST_OPERATOR:-alice}
