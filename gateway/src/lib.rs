@@ -9,6 +9,7 @@ mod audit;
 mod changes;
 mod error;
 mod links;
+mod metrics;
 mod page;
 mod peers;
 mod port;
@@ -42,6 +43,7 @@ pub async fn serve(mesh: Mesh, settings: Settings, listener: TcpListener) -> Res
     let changes = changes::Changes::start(&mesh, &store, &peers, &tasks).await?;
     let sessions = sessions::Sessions::start(&mesh, &store, &peers, &tasks, &changes).await?;
     let links = links::Links::start(&store, &peers, &tasks, &changes, &sessions);
+    tasks.background(metrics::keep_gauges(store.clone()));
 
     let routes = api::routes(Arc::new(api::Api {
         peers,

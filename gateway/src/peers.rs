@@ -1,9 +1,10 @@
-//! The three services that the gateway calls. Every call has a deadline.
+//! The services that the gateway calls. Every call has a deadline.
 
 use std::sync::Arc;
 use std::time::Duration;
 
 use bulkhead_mesh::{Channel, Mesh, Service};
+use bulkhead_proto::collector::v1::collector_service_client::CollectorServiceClient;
 use bulkhead_proto::egress::v1::egress_service_client::EgressServiceClient;
 use bulkhead_proto::enforcer::v1::enforcer_service_client::EnforcerServiceClient;
 use bulkhead_proto::isolator::v1::copier_service_client::CopierServiceClient;
@@ -17,11 +18,13 @@ use crate::error::{Error, Result};
 const CALL_TIMEOUT: Duration = Duration::from_secs(30);
 /// The engine can be slow to start or remove a container.
 const ISOLATOR_TIMEOUT: Duration = Duration::from_secs(120);
+const COLLECTOR_TIMEOUT: Duration = Duration::from_secs(5);
 
 pub struct Peers {
     isolator: Peer,
     keyvault: Peer,
     proxy: Peer,
+    collector: Peer,
 }
 
 pub struct Peer {
@@ -44,9 +47,11 @@ impl Peers {
             isolator: peer(Service::Isolator, ISOLATOR_TIMEOUT),
             keyvault: peer(Service::Keyvault, CALL_TIMEOUT),
             proxy: peer(Service::EgressProxy, CALL_TIMEOUT),
+            collector: peer(Service::Collector, COLLECTOR_TIMEOUT),
         })
     }
 
+    /// The enforcers.
     pub fn all(&self) -> [&Peer; 3] {
         [&self.isolator, &self.keyvault, &self.proxy]
     }
@@ -96,6 +101,18 @@ impl Peers {
     {
         let peer = &self.proxy;
         let client = EgressServiceClient::new(peer.channel.clone());
+        peer.reply(peer.timeout, call(client)).await
+    }
+
+    pub async fn collector<T, F>(
+        &self,
+        call: impl FnOnce(CollectorServiceClient<Channel>) -> F,
+    ) -> Result<T>
+    where
+        F: Future<Output = Result<Response<T>, Status>>,
+    {
+        let peer = &self.collector;
+        let client = CollectorServiceClient::new(peer.channel.clone());
         peer.reply(peer.timeout, call(client)).await
     }
 }

@@ -2,7 +2,7 @@
 
 use std::time::Duration;
 
-use bulkhead_grants::{Change, Narrowing};
+use bulkhead_grants::{Change, ChangeId, GrantId, Narrowing};
 use bulkhead_policy::Policy;
 use bulkhead_proto::gateway::v1 as pb;
 use bulkhead_proto::gateway::v1::change_service_server::ChangeService;
@@ -84,10 +84,12 @@ impl ChangeService for Api {
             duration: Some(duration).filter(|duration| !duration.is_zero()),
             session: optional(&request.session_id)?,
         };
+        let id: ChangeId = parse(&request.id)?;
         let narrow = self
             .changes
             .clone()
-            .narrow(caller.name, parse(&request.id)?, narrowing);
+            .narrow(caller.name, id.clone(), narrowing);
+        let narrow = self.changes.clone().traced("narrow change", id, narrow);
         let change = Some(self.tasks.finish(narrow).await?);
         reply(pb::NarrowChangeResponse { change })
     }
@@ -97,10 +99,12 @@ impl ChangeService for Api {
         request: Request<pb::ApproveChangeRequest>,
     ) -> Reply<pb::ApproveChangeResponse> {
         let (caller, request) = open(request)?;
-        let approve =
-            self.changes
-                .clone()
-                .approve(caller.name, parse(&request.id)?, request.signature);
+        let id: ChangeId = parse(&request.id)?;
+        let approve = self
+            .changes
+            .clone()
+            .approve(caller.name, id.clone(), request.signature);
+        let approve = self.changes.clone().traced("approve change", id, approve);
         let change = Some(self.tasks.finish(approve).await?);
         reply(pb::ApproveChangeResponse { change })
     }
@@ -110,10 +114,9 @@ impl ChangeService for Api {
         request: Request<pb::RejectChangeRequest>,
     ) -> Reply<pb::RejectChangeResponse> {
         let (caller, request) = open(request)?;
-        let reject = self
-            .changes
-            .clone()
-            .reject(caller.name, parse(&request.id)?);
+        let id: ChangeId = parse(&request.id)?;
+        let reject = self.changes.clone().reject(caller.name, id.clone());
+        let reject = self.changes.clone().traced("reject change", id, reject);
         let change = Some(self.tasks.finish(reject).await?);
         reply(pb::RejectChangeResponse { change })
     }
@@ -141,10 +144,12 @@ impl ChangeService for Api {
         request: Request<pb::RevokeGrantRequest>,
     ) -> Reply<pb::RevokeGrantResponse> {
         let (caller, request) = open(request)?;
+        let id: GrantId = parse(&request.id)?;
+        let revoke = self.changes.clone().revoke(caller.name, id.clone());
         let revoke = self
             .changes
             .clone()
-            .revoke(caller.name, parse(&request.id)?);
+            .traced("revoke grant", id.change, revoke);
         let grant = Some(self.tasks.finish(revoke).await?);
         reply(pb::RevokeGrantResponse { grant })
     }

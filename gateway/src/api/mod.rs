@@ -7,6 +7,7 @@ mod json;
 mod secrets;
 mod sessions;
 mod status;
+mod telemetry;
 
 use std::str::FromStr;
 use std::sync::Arc;
@@ -19,6 +20,7 @@ use bulkhead_proto::gateway::v1::file_service_server::FileServiceServer;
 use bulkhead_proto::gateway::v1::secret_service_server::SecretServiceServer;
 use bulkhead_proto::gateway::v1::session_service_server::SessionServiceServer;
 use bulkhead_proto::gateway::v1::status_service_server::StatusServiceServer;
+use bulkhead_proto::gateway::v1::telemetry_service_server::TelemetryServiceServer;
 use futures::stream::BoxStream;
 use futures::{Stream, StreamExt, TryStreamExt};
 use tonic::service::Routes;
@@ -78,6 +80,7 @@ pub fn routes(api: Arc<Api>) -> anyhow::Result<Routes> {
         .add_service(bounded!(SecretServiceServer))
         .add_service(bounded!(SessionServiceServer))
         .add_service(bounded!(StatusServiceServer))
+        .add_service(bounded!(TelemetryServiceServer))
         .into_axum_router()
         .route(
             PENDING_PATH,

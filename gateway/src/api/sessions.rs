@@ -1,6 +1,6 @@
 //! `SessionService`.
 
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use async_stream::try_stream;
 use bulkhead_proto::gateway::v1::session_service_server::SessionService;
@@ -11,6 +11,7 @@ use tonic::{Request, Status, Streaming};
 
 use super::{Api, Frames, Reply, choice, id_prefix, open, optional, parse, reply, stream};
 use crate::error::{Error, Result};
+use crate::metrics;
 use crate::page::Page;
 use crate::port::Caller;
 use crate::sessions::{Filter, Launch, Run};
@@ -31,11 +32,14 @@ impl SessionService for Api {
         let (caller, request) = open(request)?;
         let runtime = choice("runtime", request.runtime)?.unwrap_or_default();
         let (launch, _on_hang_up) = launch(caller, request.command)?;
+        let began = Instant::now();
         let create = self
             .sessions
             .clone()
             .create(parse(&request.group)?, runtime, launch);
-        let session = Some(self.tasks.finish(create).await?);
+        let session = self.tasks.finish(create).await?;
+        metrics::note_start(&session, began.elapsed());
+        let session = Some(session);
         reply(pb::CreateSessionResponse { session })
     }
 

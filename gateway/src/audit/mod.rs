@@ -1,5 +1,6 @@
 //! The audit log: a hash chain here, whose head the keyvault keeps.
 
+mod activity;
 mod anchor;
 mod chain;
 mod read;
@@ -9,6 +10,7 @@ use std::sync::Arc;
 
 use tokio::sync::Mutex;
 
+pub use self::activity::Steps;
 pub use self::chain::{Head, Record};
 pub use self::read::Filter;
 use crate::peers::Peers;

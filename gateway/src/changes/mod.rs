@@ -8,6 +8,7 @@ mod raise;
 mod rows;
 mod seed;
 mod submit;
+mod trace;
 mod view;
 
 use std::sync::atomic::AtomicBool;

@@ -49,8 +49,8 @@ impl Raised {
 }
 
 impl Changes {
-    /// Holds a change for a session, if it may. Call [`Self::publish`] after the commit.
-    pub async fn raise(
+    /// The work of [`Self::raise`].
+    pub(super) async fn hold_for(
         &self,
         write: &mut Write,
         session: &SessionId,

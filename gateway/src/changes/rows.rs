@@ -152,8 +152,8 @@ pub async fn insert(
         .filter(|_| proposal.narrows.is_none());
     sqlx::query(
         "INSERT INTO changes (id, document, state, group_name, fingerprint, original, raised_by,
-             summary, created, expires, revision)
-         VALUES (?, ?, ?, ?, ?, ?, ?, ?, ?, ?, (SELECT coalesce(max(revision), 0) + 1 FROM changes))",
+             summary, created, expires, traceparent, revision)
+         VALUES (?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, (SELECT coalesce(max(revision), 0) + 1 FROM changes))",
     )
     .bind(change.id().as_str())
     .bind(change.bytes())
@@ -165,6 +165,7 @@ pub async fn insert(
     .bind(serde_json::json!(summary).to_string())
     .bind(change.created_at().as_microsecond())
     .bind(expiry(change))
+    .bind(super::trace::begin(change.id()))
     .execute(write.sql())
     .await?;
 

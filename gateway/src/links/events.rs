@@ -61,11 +61,12 @@ impl Links {
             }
             stored = event.sequence;
             let proposal = event.details.remove("proposal");
+            let cause = event.details.remove("traceparent").unwrap_or_default();
             let mut record = bounded(service, event);
             let change = proposal.zip(deployment.as_ref());
             if let Some(change) = change.and_then(|(rule, id)| propose(service, &record, &rule, id))
             {
-                raised.extend(self.raise(&mut write, &mut record, change).await?);
+                raised.extend(self.raise(&mut write, &mut record, change, &cause).await?);
             }
             write.audit(record).await?;
         }
@@ -110,6 +111,7 @@ impl Links {
         write: &mut Write,
         record: &mut Record,
         change: Change,
+        cause: &str,
     ) -> Result<Option<Raised>> {
         let Proposal {
             group, requester, ..
@@ -123,7 +125,7 @@ impl Links {
             tracing::warn!(%session, %group, "left out a proposal for another group");
             return Ok(None);
         }
-        let raised = self.changes.raise(write, &session, change).await?;
+        let raised = self.changes.raise(write, &session, change, cause).await?;
         let (key, value) = match &raised {
             Raised::New(change) => ("change", change.id().to_string()),
             Raised::Repeated(id) => ("change", id.to_string()),

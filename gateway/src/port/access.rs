@@ -19,7 +19,7 @@ use tokio::sync::watch;
 use tokio_util::sync::CancellationToken;
 use tonic::Status;
 use tonic::body::Body;
-use tracing::Instrument;
+use tracing::Span;
 
 use super::{body, health_reflection, table};
 use crate::tasks::Tasks;
@@ -106,16 +106,19 @@ where
         self.has_shown_token.store(true, Ordering::Relaxed);
         request.extensions_mut().insert(caller);
 
-        let span = telemetry::rpc_span(&path, request.headers());
+        let span = match path.as_str() {
+            table::PENDING_PATH => Span::none(),
+            rpc => telemetry::rpc_span(rpc, request.headers()),
+        };
         let input_ends = self.tokens.clone().withdrawn(token.clone(), path.clone());
-        let output_ends = self.tokens.clone().withdrawn(token, path);
+        let output_ends = self.tokens.clone().withdrawn(token, path.clone());
         let response = self
             .inner
             .call(request.map(|input| body::request(input, input_ends)));
         let guard = move |response: Response<Body>| {
             response.map(|output| body::response(output, output_ends))
         };
-        response.map_ok(guard).instrument(span).boxed()
+        telemetry::traced(span, &path, response.map_ok(guard))
     }
 }
 

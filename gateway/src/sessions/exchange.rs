@@ -181,7 +181,9 @@ impl Sessions {
             Ok(change) => {
                 let summary = self.changes.summary(&change).join("; ");
                 (
-                    self.changes.raise(queues.write, queues.id, change).await?,
+                    self.changes
+                        .raise(queues.write, queues.id, change, "")
+                        .await?,
                     summary,
                 )
             }

@@ -17,9 +17,10 @@ use std::collections::HashMap;
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError, Weak};
 
 use bulkhead_grants::SessionId;
-use bulkhead_mesh::{Layout, Mesh};
+use bulkhead_mesh::{Layout, Mesh, telemetry};
 use bulkhead_proto::gateway::v1 as pb;
 use tokio::sync::{Notify, OwnedMutexGuard, RwLock};
+use tracing::Span;
 
 pub use self::commands::Run;
 pub use self::files::Parts;
@@ -95,6 +96,7 @@ impl Sessions {
     }
 
     async fn running(&self, id: &SessionId) -> Result<Arc<Live>> {
+        telemetry::set_session(&Span::current(), id.as_str());
         let row = rows::get(self.store.readers(), id).await?;
         row.require_running()?;
         self.live(id)
@@ -103,6 +105,7 @@ impl Sessions {
 
     /// Held to start, stop or delete a session, until the other services have done their part.
     async fn lock(&self, id: &SessionId) -> OwnedMutexGuard<()> {
+        telemetry::set_session(&Span::current(), id.as_str());
         take_turn(&self.locks, id).await
     }
 }

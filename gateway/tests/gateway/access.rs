@@ -67,6 +67,7 @@ async fn every_call_needs_a_token_and_a_viewer_can_only_read() {
             "Get",
             "List",
             "Read",
+            "Search",
             "Watch",
             "Verify",
             "Resolve",

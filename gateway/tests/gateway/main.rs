@@ -6,6 +6,7 @@
 mod world;
 
 mod access;
+mod activity;
 mod approvals;
 mod audit;
 mod chat;
