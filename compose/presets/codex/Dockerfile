@@ -11,5 +11,5 @@ ENV PATH=/sandbox/home/.local/bin:/opt/python/bin:${PATH} PIP_DISABLE_PIP_VERSIO
 COPY . /opt/preset/
 RUN pip install --no-cache-dir --no-deps --only-binary :all: --find-links /opt/preset \
         --target /opt/codex --requirement /opt/preset/requirements.txt \
-    && ln -s /opt/codex/codex_cli_bin/bin/codex /opt/python/bin/codex \
+    && install /opt/preset/codex.sh /opt/python/bin/codex \
     && install -D -m 644 /opt/preset/config.toml /etc/codex/config.toml

@@ -47,7 +47,7 @@ pub static RECIPES: [Recipe; 3] = [
     recipe!(
         "codex",
         "codex",
-        ["Dockerfile", "requirements.txt", "config.toml"]
+        ["Dockerfile", "requirements.txt", "codex.sh", "config.toml"]
     ),
     recipe!("python", "bash", ["Dockerfile"]),
 ];
