@@ -4,6 +4,9 @@
 
 mod command;
 mod deployment;
+mod online;
+mod site;
+mod terminal;
 mod upstream;
 
 use std::path::{Path, PathBuf};
@@ -11,6 +14,9 @@ use std::time::{Duration, Instant};
 
 pub use command::{Ran, Run, docker};
 pub use deployment::{Deployment, demo, hardened};
+pub use online::{Online, online, online_alone};
+pub use site::{Seen, Site};
+pub use terminal::Terminal;
 pub use upstream::{free_port, serve};
 
 pub const RUNTIMES: [&str; 2] = ["runc", "runsc"];
