@@ -6,11 +6,13 @@ use std::time::{Duration, Instant};
 
 use bulkhead_enforcer::Event;
 use bulkhead_grants::{Api, Origin, text};
+use bulkhead_mesh::telemetry;
 use http::Method;
+use tracing::Span;
 
-use crate::lock;
 use crate::refusal::Refusal;
 use crate::sessions::Session;
+use crate::{lock, trace};
 
 const WINDOW: Duration = Duration::from_secs(600);
 const MAX_REFUSALS: u32 = 200;
@@ -44,12 +46,13 @@ impl Session {
 
     /// Records that a request was blocked or failed, unless the session has had its share.
     pub async fn record_refusal(&self, subject: &Subject, refusal: &Refusal) {
+        trace::note_refusal(self, refusal);
         let proposal = refusal.proposal.as_ref();
         let proposal = proposal.and_then(|rule| serde_json::to_string(rule).ok());
         let mut likeness = DefaultHasher::new();
         (refusal.rule, &subject.origin, &proposal).hash(&mut likeness);
         let Some(unrecorded) = lock(&self.refusals).admit(likeness.finish(), Instant::now()) else {
-            return;
+            return telemetry::discard(&Span::current());
         };
         let kind = if refusal.is_verdict() {
             "request.blocked"
@@ -61,7 +64,9 @@ impl Session {
             .detail("rule", refusal.rule)
             .detail("message", &refusal.message);
         if let Some(proposal) = proposal {
+            let traceparent = telemetry::traceparent(&Span::current());
             event = event.detail("proposal", proposal);
+            event = event.detail("traceparent", traceparent);
         }
         if unrecorded > 0 {
             event = event.detail("unrecorded", unrecorded);

@@ -7,16 +7,16 @@ use std::collections::{HashMap, HashSet};
 use std::sync::{Arc, Mutex};
 use std::time::Duration;
 
-use bulkhead_grants::{GrantId, GroupName, ModelRule, Rule, SessionId, text};
+use bulkhead_grants::{Api, GrantId, GroupName, ModelRule, Rule, SessionId, text};
 use bulkhead_mesh::Database;
 use bulkhead_model::{Call, Spent};
 use jiff::Timestamp;
 use tokio::sync::Notify;
 
-use crate::lock;
 use crate::refusal::Refusal;
 use crate::sessions::Session;
 use crate::usage::{self, MAX_CALL_TOKENS, Row, Window};
+use crate::{lock, trace};
 
 /// Reserved for a call that sets no limit on its output.
 const ASSUMED_MAX_OUTPUT: u64 = 128_000;
@@ -177,6 +177,7 @@ impl Session {
         Ok(Some(Charge {
             session: self.clone(),
             grant: grant.clone(),
+            api: rule.api,
             row: Row {
                 session: self.id.clone(),
                 group: self.group.clone(),
@@ -246,6 +247,7 @@ fn check(
 pub struct Charge {
     session: Arc<Session>,
     grant: GrantId,
+    api: Api,
     row: Row,
     model: String,
     is_stored: bool,
@@ -289,6 +291,9 @@ impl Drop for Charge {
             return;
         }
 
+        if let Some(spent) = due {
+            trace::note_usage(session, self.api, &self.row.model, spent);
+        }
         let event = due.map(|spent| {
             session
                 .event("model.usage")

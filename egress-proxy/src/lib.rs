@@ -23,6 +23,7 @@ mod sessions;
 mod settings;
 mod stall;
 mod target;
+mod trace;
 mod tunnel;
 mod upstream;
 mod usage;

@@ -38,6 +38,7 @@ use crate::refusal::Refusal;
 use crate::reply::{self, Metering};
 use crate::sessions::{Running, Session};
 use crate::target::Target;
+use crate::trace::Trace;
 use crate::upstream::Outbound;
 use crate::{headers, tunnel, websocket};
 
@@ -55,6 +56,7 @@ struct Exchange<'a> {
     /// Until it is passed on.
     body: Option<Incoming>,
     subject: Subject,
+    trace: Trace,
 }
 
 pub async fn answer(connection: &Connection, request: Request<Incoming>) -> Response<Body> {
@@ -65,22 +67,24 @@ pub async fn answer(connection: &Connection, request: Request<Incoming>) -> Resp
         path: head.uri.path().to_owned(),
         api: None,
     };
+    let trace = Trace::begin(session, connection.inside.as_ref(), &head);
+    let span = trace.span.clone();
     let mut exchange = Exchange {
         connection,
         session,
         head,
         body: Some(body),
         subject,
+        trace,
     };
-    // A new trace each time: a sandbox never picks its own.
-    let span = tracing::info_span!(parent: None, "egress", session = %session.id);
     let answering = async {
         match exchange.dispatch().await {
             Ok(response) => response,
             Err(refusal) => exchange.refuse(refusal).await,
         }
     };
-    answering.instrument(span).await
+    let response = answering.instrument(span).await;
+    exchange.trace.answer(response)
 }
 
 impl Exchange<'_> {
@@ -122,6 +126,7 @@ impl Exchange<'_> {
             None => Bytes::new(),
         };
         let call = inspect(api, self.head.method.clone(), path, body.clone()).await?;
+        self.trace.calls_model(api, &call);
 
         // Read only now, as the sandbox decides how long its body takes.
         let grants = session.proxy.ledger.grants().await?;
@@ -357,11 +362,10 @@ impl Exchange<'_> {
                 .map_err(|_| grant_ended())??;
         }
         let allowed = session.request_event("request.allowed", &self.subject);
-        Ok(session
-            .proxy
-            .outbox
-            .record(allowed.detail("grant", id))
-            .await?)
+        let outbox = &session.proxy.outbox;
+        outbox.record(allowed.detail("grant", id)).await?;
+        self.trace.allowed(&self.subject, id);
+        Ok(())
     }
 
     async fn refuse(&mut self, refusal: Refusal) -> Response<Body> {
@@ -371,6 +375,7 @@ impl Exchange<'_> {
         {
             tokio::spawn(content::discard(body));
         }
+        self.trace.refused(&self.subject, &refusal);
         self.session.record_refusal(&self.subject, &refusal).await;
         refusal.into_response(self.subject.api)
     }

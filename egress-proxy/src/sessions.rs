@@ -20,6 +20,7 @@ use crate::audit::RefusalQuota;
 use crate::budget::SessionAccount;
 use crate::content::SessionMemory;
 use crate::resolver::Resolver;
+use crate::trace::Blocked;
 use crate::upstream::Pools;
 use crate::{Proxy, connection, lock};
 
@@ -39,6 +40,7 @@ pub struct Session {
     pub id: SessionId,
     pub group: GroupName,
     pub account: Mutex<SessionAccount>,
+    pub blocked: Mutex<Blocked>,
     pub memory: SessionMemory,
     pub pools: Pools,
     pub refusals: Mutex<RefusalQuota>,
@@ -145,6 +147,7 @@ impl Proxy {
             id: id.clone(),
             group,
             account: Mutex::new(account),
+            blocked: Mutex::default(),
             memory: SessionMemory::new(&self.memory),
             pools: Pools::new(self.dialler.clone()),
             refusals: Mutex::default(),
