@@ -71,8 +71,14 @@ fn parts(site: &Site) -> Vec<Part> {
 pub fn write(site: &Site, output: impl Write) -> Result<()> {
     site.existing_deployment()?
         .context("there is no deployment to back up; run `bulkhead up`")?;
+    pack(&parts(site), output)
+}
+
+fn pack(parts: &[Part], output: impl Write) -> Result<()> {
     let mut archive = tar::Builder::new(io::BufWriter::new(output));
-    for part in parts(site) {
+    // A file with holes would get an entry of its own type, and a restore takes only plain ones.
+    archive.sparse(false);
+    for part in parts {
         let mut files = files_in(&part.dir, Path::new(""))?;
         files.sort_by_key(|file| file != Path::new(Trust::DEPLOYMENT_FILE));
         for file in files {
@@ -91,9 +97,12 @@ fn files_in(root: &Path, below: &Path) -> Result<Vec<PathBuf>> {
     for entry in fs::read_dir(root.join(below))? {
         let entry = entry?;
         let (kind, path) = (entry.file_type()?, below.join(entry.file_name()));
+        if entry.file_name() == STAGING {
+            continue;
+        }
         if kind.is_file() {
             files.push(path);
-        } else if kind.is_dir() && entry.file_name() != STAGING {
+        } else if kind.is_dir() {
             files.extend(files_in(root, &path)?);
         }
     }
@@ -195,5 +204,60 @@ fn remove(path: &Path) -> io::Result<()> {
         Ok(found) if found.is_dir() => fs::remove_dir_all(path),
         Ok(_) => fs::remove_file(path),
         Err(_) => Ok(()),
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use std::os::unix::fs::{MetadataExt, symlink};
+
+    use super::*;
+
+    /// Saves a directory that `fill` has written to, and restores it into another.
+    fn round_trip(fill: impl FnOnce(&Path)) -> tempfile::TempDir {
+        let (from, to) = (tempfile::tempdir().unwrap(), tempfile::tempdir().unwrap());
+        let own = fs::metadata(&from).unwrap();
+        let part = |dir: &Path| Part {
+            name: "state/gateway".into(),
+            dir: dir.to_owned(),
+            owner: Owner {
+                uid: own.uid(),
+                gid: own.gid(),
+            },
+        };
+        fill(from.path());
+        let mut saved = Vec::new();
+        pack(&[part(from.path())], &mut saved).unwrap();
+
+        let parts = [part(to.path())];
+        fs::create_dir(to.path().join(STAGING)).unwrap();
+        for entry in tar::Archive::new(&saved[..]).entries().unwrap() {
+            stage(&parts, entry.unwrap()).unwrap();
+        }
+        replace_with_staged(&parts[0]).unwrap();
+        to
+    }
+
+    #[test]
+    fn a_file_with_holes_is_restored() {
+        let restored = round_trip(|dir| {
+            let mut file = File::create(dir.join("state.db")).unwrap();
+            file.write_all(b"start").unwrap();
+            file.set_len(1 << 20).unwrap();
+        });
+        let bytes = fs::read(restored.path().join("state.db")).unwrap();
+        assert_eq!((&bytes[..5], bytes.len()), (&b"start"[..], 1 << 20));
+    }
+
+    #[test]
+    fn a_link_and_a_file_with_the_staging_name_are_left_out() {
+        let restored = round_trip(|dir| {
+            fs::write(dir.join("state.db"), "kept").unwrap();
+            fs::write(dir.join(STAGING), "planted").unwrap();
+            symlink("state.db", dir.join("link")).unwrap();
+        });
+        let entries = fs::read_dir(&restored).unwrap();
+        let names: Vec<_> = entries.map(|entry| entry.unwrap().file_name()).collect();
+        assert_eq!(names, ["state.db"]);
     }
 }
