@@ -32,12 +32,15 @@ pub fn in_project(project: &str) -> String {
     format!("label=com.docker.compose.project={project}")
 }
 
-/// The container of one service, unless there is none.
+/// The container of the keyvault or of the init job, unless there is none. A sandbox has whatever
+/// labels its image gave it, so what tells them apart is that these two mount the master key.
 pub fn service_container(project: &str, service: &str) -> Result<Option<String>> {
     let service = format!("label=com.docker.compose.service={service}");
+    let volume = format!("volume={project}_master-key");
     let (project, lasting) = (in_project(project), "label=com.docker.compose.oneoff=False");
     let found = run(&[
         "ps", "--all", "--quiet", "--filter", &project, "--filter", &service, "--filter", lasting,
+        "--filter", &volume,
     ])?;
     Ok(found.lines().next().map(str::to_owned))
 }
@@ -146,4 +149,39 @@ pub fn last_error(log: &str) -> Option<String> {
         .find_map(ours)
         .or_else(|| lines.next().map(str::to_owned))?;
     Some(escape_prose(&line).into_owned())
+}
+
+#[cfg(test)]
+pub(super) mod tests {
+    use super::*;
+
+    /// Makes an empty image with this name and these labels.
+    pub fn import(name: &str, labels: &str) {
+        let change = format!("LABEL {labels}");
+        let arguments = ["import", "--change", &change, "-", name];
+        capture(Command::new("docker").args(arguments), &[0; 1024]).unwrap();
+    }
+
+    #[test]
+    fn an_images_labels_cannot_make_a_container_the_keyvault() {
+        let suffix = hex::encode(bulkhead_grants::random::<4>());
+        let project = format!("bulkhead-test-{suffix}");
+        let volume = format!("{project}_master-key");
+        let labels = [
+            &format!("project={project}"),
+            "service=keyvault",
+            "oneoff=False",
+        ];
+        let labels = labels.map(|label| format!("com.docker.compose.{label}"));
+        import(&project, &labels.join(" "));
+        let create = |flag: &str| run(&["create", flag, &project, "/absent"]).unwrap();
+        let keyvault = create(&format!("--volume={volume}:/master"));
+        let sandbox = create("--network=none");
+
+        let found = service_container(&project, "keyvault");
+        run(&["rm", keyvault.trim(), sandbox.trim()]).unwrap();
+        run(&["volume", "rm", &volume]).unwrap();
+        run(&["image", "rm", &project]).unwrap();
+        assert!(keyvault.starts_with(&found.unwrap().unwrap()));
+    }
 }

@@ -37,14 +37,22 @@ pub fn ensure(project: &str) -> Result<String> {
     let dir = binaries_dir()?;
     let digest = digest(&dir)?;
     let tag = format!("{}:{digest}", repository(project));
-    let built = docker::list("image", &format!("label={DIGEST_LABEL}={digest}"))?;
-    if built
+    if built(&digest)?
         .first()
         .is_none_or(|image| docker::run(&["tag", image, &tag]).is_err())
     {
         import(&dir, &digest, &tag).context("cannot make the services' image")?;
     }
     Ok(tag)
+}
+
+/// The images that deployments have made of these binaries. Any image can carry the label, but the
+/// name of one that was pulled has a slash, which `*` does not match.
+fn built(digest: &str) -> Result<Vec<String>> {
+    let label = format!("label={DIGEST_LABEL}={digest}");
+    let name = format!("reference={}:{digest}", repository("*"));
+    let found = docker::run(&["images", "--quiet", "--filter", &label, "--filter", &name])?;
+    Ok(found.lines().map(str::to_owned).collect())
 }
 
 /// Removes the project's tags, but for `keep`.
@@ -121,4 +129,24 @@ fn write_layer(dir: &Path, output: impl Write) -> Result<()> {
         layer.append_data(&mut header, Path::new("bin").join(name), File::open(path)?)?;
     }
     Ok(layer.into_inner()?.flush()?)
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_strangers_image_with_our_label_is_never_run_as_the_services() {
+        let digest = hex::encode(bulkhead_grants::random::<12>());
+        let count_with = |project: &str| {
+            let name = format!("{}:{digest}", repository(project));
+            docker::tests::import(&name, &format!("{DIGEST_LABEL}={digest}"));
+            let found = built(&digest);
+            docker::run(&["image", "rm", &name]).unwrap();
+            found.unwrap().len()
+        };
+        assert_eq!(count_with("registry.test/agent"), 0);
+        assert_eq!(count_with("stranger/agent"), 0);
+        assert_eq!(count_with("bulkhead-test"), 1);
+    }
 }
