@@ -16,7 +16,7 @@ x-service: &service
   pids_limit: 512
   ulimits:
     core: 0
-    nofile: 65536
+    nofile: 16384
   logging:
     driver: json-file
     options: { max-size: 10m, max-file: "3" }
