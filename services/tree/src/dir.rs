@@ -57,6 +57,11 @@ impl Dir {
     }
 
     pub(crate) fn child(&self, name: &[u8]) -> Result<Self, Errno> {
+        // Some versions of gVisor follow a link despite O_NOFOLLOW when asked for a folder.
+        let found = fs::statat(self, name, AtFlags::SYMLINK_NOFOLLOW)?;
+        if FileType::from_raw_mode(found.st_mode) != FileType::Directory {
+            return Err(Errno::NOTDIR);
+        }
         fs::openat(self, name, FOLDER | OFlags::NOFOLLOW, Mode::empty()).map(Self)
     }
 
