@@ -62,6 +62,19 @@ pub fn for_sandbox(from_server: &HeaderMap) -> HeaderMap {
     })
 }
 
+/// Removes whatever asks for part of a reply, vendors' own headers included. `Content-Range` stays,
+/// as it describes an upload.
+pub fn remove_ranges(headers: &mut HeaderMap) {
+    let asks_for_part = |name: &&HeaderName| {
+        let last_word = name.as_str().rsplit(['-', '_']).next();
+        last_word == Some("range") && name.as_str() != "content-range"
+    };
+    let names: Vec<_> = headers.keys().filter(asks_for_part).cloned().collect();
+    for name in names {
+        headers.remove(name);
+    }
+}
+
 pub fn names_websocket(headers: &HeaderMap) -> bool {
     tokens(headers, UPGRADE).any(|protocol| protocol.eq_ignore_ascii_case(b"websocket"))
 }

@@ -14,6 +14,7 @@ mod dial;
 mod headers;
 mod leases;
 mod mask;
+mod pace;
 mod policy;
 mod refusal;
 mod reply;

@@ -18,8 +18,7 @@ use bulkhead_model::{Call, Spent};
 use bytes::Bytes;
 use futures::StreamExt;
 use http::header::{
-    ACCEPT_ENCODING, CONTENT_LENGTH, CONTENT_TYPE, EXPECT, IF_RANGE, RANGE,
-    SEC_WEBSOCKET_EXTENSIONS,
+    ACCEPT_ENCODING, CONTENT_LENGTH, CONTENT_TYPE, EXPECT, SEC_WEBSOCKET_EXTENSIONS,
 };
 use http::request::Parts;
 use http::{HeaderMap, HeaderValue, Request, Response, StatusCode};
@@ -89,6 +88,8 @@ pub async fn answer(connection: &Connection, request: Request<Incoming>) -> Resp
 
 impl Exchange<'_> {
     async fn dispatch(&mut self) -> Answer {
+        // First, so that no verdict or secret grows stale during the wait.
+        self.session.pace.take_turn().await;
         match Target::parse(&self.head, self.connection.inside.as_ref())? {
             Target::Model { api, path } => self.call_model(api, None, path).await,
             Target::Connect(origin) => {
@@ -121,6 +122,9 @@ impl Exchange<'_> {
                 message,
             ));
         }
+        // Before the body, so that a session with no grant takes none of the shared memory.
+        let grants = session.proxy.ledger.grants().await?;
+        session.policy(&grants).judge_api(api, origin)?;
         let body = match &mut self.body {
             Some(body) => session.memory.read(&self.head.headers, body).await?,
             None => Bytes::new(),
@@ -128,7 +132,7 @@ impl Exchange<'_> {
         let call = inspect(api, self.head.method.clone(), path, body.clone()).await?;
         self.trace.calls_model(api, &call);
 
-        // Read only now, as the sandbox decides how long its body takes.
+        // Read again, as the sandbox decides how long its body takes.
         let grants = session.proxy.ledger.grants().await?;
         let policy = session.policy(&grants);
         let fitting = policy.judge_call(api, origin, &call, |rule| session.affords(rule, &call))?;
@@ -342,9 +346,8 @@ impl Exchange<'_> {
         if !masker.is_empty() {
             // Compression would hide a secret from the masker, and ranges would slice it.
             headers.insert(ACCEPT_ENCODING, IDENTITY);
-            for name in [RANGE, IF_RANGE, SEC_WEBSOCKET_EXTENSIONS] {
-                headers.remove(name);
-            }
+            headers.remove(SEC_WEBSOCKET_EXTENSIONS);
+            headers::remove_ranges(headers);
         }
         Ok(masker)
     }

@@ -19,6 +19,7 @@ use crate::api::Error;
 use crate::audit::RefusalQuota;
 use crate::budget::SessionAccount;
 use crate::content::SessionMemory;
+use crate::pace::Pace;
 use crate::resolver::Resolver;
 use crate::trace::Blocked;
 use crate::upstream::Pools;
@@ -42,6 +43,7 @@ pub struct Session {
     pub account: Mutex<SessionAccount>,
     pub blocked: Mutex<Blocked>,
     pub memory: SessionMemory,
+    pub pace: Pace,
     pub pools: Pools,
     pub refusals: Mutex<RefusalQuota>,
     pub resolver: Resolver,
@@ -149,6 +151,7 @@ impl Proxy {
             account: Mutex::new(account),
             blocked: Mutex::default(),
             memory: SessionMemory::new(&self.memory),
+            pace: Pace::default(),
             pools: Pools::new(self.dialler.clone()),
             refusals: Mutex::default(),
             resolver: Resolver::default(),

@@ -42,6 +42,14 @@ impl<'a> Policy<'a> {
         }
     }
 
+    /// Refuses a call that no grant could allow, whatever its body.
+    pub fn judge_api(self, api: Api, origin: Option<&Origin>) -> Result<(), Refusal> {
+        if self.offering(api, origin).is_empty() {
+            return Err(no_grant(api, origin));
+        }
+        Ok(())
+    }
+
     /// `origin` is the server that the sandbox named, if it named one. `affords` says whether a
     /// rule's budgets and rate have room.
     pub fn judge_call(
@@ -51,14 +59,7 @@ impl<'a> Policy<'a> {
         call: &Call,
         affords: impl Fn(&ModelRule) -> Result<(), Refusal>,
     ) -> Result<Fitting<'a>, Refusal> {
-        let serves = |rule: &ModelRule| {
-            rule.api == api && origin.is_none_or(|origin| origin == rule.base_url.origin())
-        };
-        let offered = self.active().filter_map(|held| match held.rule() {
-            Rule::Model(rule) if serves(rule) => Some((held, rule)),
-            _ => None,
-        });
-        let mut offered: Vec<(&HeldGrant, &ModelRule)> = offered.collect();
+        let mut offered = self.offering(api, origin);
         offered.sort_by_key(|(held, rule)| (Reverse(closeness(rule, call)), is_counted(held)));
         let Some(&(_, closest)) = offered.first() else {
             return Err(no_grant(api, origin));
@@ -84,6 +85,17 @@ impl<'a> Policy<'a> {
         }
         let origin = closest.base_url.origin().clone();
         Ok(Fitting { origin, grants })
+    }
+
+    fn offering(self, api: Api, origin: Option<&Origin>) -> Vec<(&'a HeldGrant, &'a ModelRule)> {
+        let serves = |rule: &ModelRule| {
+            rule.api == api && origin.is_none_or(|origin| origin == rule.base_url.origin())
+        };
+        let offered = self.active().filter_map(|held| match held.rule() {
+            Rule::Model(rule) if serves(rule) => Some((held, rule)),
+            _ => None,
+        });
+        offered.collect()
     }
 
     /// The session's model rules for this server. Ended grants count too, so that revoking one

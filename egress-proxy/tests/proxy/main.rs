@@ -2,6 +2,7 @@
 
 #![allow(clippy::unwrap_used)]
 
+mod clock;
 mod sandbox;
 mod server;
 mod vault;
@@ -15,3 +16,4 @@ mod models;
 mod secrets;
 mod service;
 mod streams;
+mod waits;

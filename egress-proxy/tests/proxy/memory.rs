@@ -30,3 +30,16 @@ async fn large_bodies_wait_once_all_sessions_together_fill_the_shared_room() {
     held.pop();
     assert_eq!(waiting.read_u8().await.unwrap(), b'H');
 }
+
+#[tokio::test]
+async fn a_session_with_no_model_grant_is_refused_before_it_is_given_room() {
+    let world = World::new().await;
+    let large = format!(
+        "POST {MESSAGES} HTTP/1.1\r\nexpect: 100-continue\r\ncontent-length: {}\r\n\r\n",
+        32 << 20
+    );
+    let (_, answer) = world.sandbox.raw(&large).await;
+    assert!(answer.starts_with("HTTP/1.1 403"), "{answer}");
+    let blocked = world.events("request.blocked").await;
+    assert_eq!(blocked[0]["rule"], "no_model_grant");
+}

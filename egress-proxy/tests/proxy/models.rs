@@ -6,14 +6,14 @@ use serde_json::{Value, json};
 use tokio::io::{AsyncReadExt, AsyncWriteExt};
 
 use crate::sandbox::{Reply, compress, next_chunk, over, request};
-use crate::world::{SECRET, World, loopback};
+use crate::world::{GROUP, SECRET, World, loopback};
 
 pub const MESSAGES: &str = "/anthropic/v1/messages";
 pub const START: &str = "event: message_start\r\ndata: {\"type\":\"message_start\",\"message\":\
     {\"usage\":{\"input_tokens\":10,\"cache_read_input_tokens\":5,\"output_tokens\":1}}}\r\n\r\n";
 pub const TEXT: &str = "event: content_block_delta\r\ndata: {\"type\":\"content_block_delta\",\
     \"delta\":{\"type\":\"text_delta\",\"text\":\"日本語\"}}\r\n\r\n";
-const END: &str = "event: message_delta\r\ndata: {\"type\":\"message_delta\",\
+pub const END: &str = "event: message_delta\r\ndata: {\"type\":\"message_delta\",\
     \"usage\":{\"output_tokens\":7}}\r\n\r\n";
 
 /// A small call, with these fields added.

@@ -54,6 +54,27 @@ async fn a_secret_is_added_in_each_way_and_masked_when_echoed() {
 }
 
 #[tokio::test]
+async fn no_header_asks_for_part_of_a_reply_that_is_masked() {
+    let world = World::new().await;
+    let ranges = ["range", "if-range", "x-ms-range", "x_ms_range"];
+    let others = ["content-range", "x-orange"];
+    let names = [&ranges[..], &others].concat();
+    let headers: Vec<_> = names.iter().map(|&name| (name, "bytes=0-3")).collect();
+    let passed = async || {
+        let get = request("GET", &world.url("/"), &headers, ());
+        assert_eq!(world.sandbox.send(get).await.status, 200);
+        let (seen, mut passed) = (world.server.last().head.headers, names.clone());
+        passed.retain(|&name| seen.contains_key(name));
+        passed
+    };
+
+    world.grant(world.site(|_| {})).await;
+    assert_eq!(passed().await, names);
+    world.grant(world.site_with_secret("bearer")).await;
+    assert_eq!(passed().await, others);
+}
+
+#[tokio::test]
 async fn a_secret_is_in_no_split_or_compressed_reply_and_in_no_log_or_file() {
     let world = World::new().await;
     world.grant(world.site_with_secret("bearer")).await;

@@ -14,10 +14,11 @@ use bulkhead_proto::gateway::v1::Usage;
 use bulkhead_proto::sandbox::EGRESS_SOCKET;
 use bulkhead_testkit::{Fixture, eventually};
 use ipnet::IpNet;
-use tokio::runtime::Runtime;
+use tokio::runtime::{Handle, Runtime};
 use tokio::task::JoinHandle;
 use tokio_util::sync::CancellationToken;
 
+use crate::clock::Clock;
 use crate::sandbox::Sandbox;
 use crate::server::Server;
 use crate::vault::Vault;
@@ -66,6 +67,22 @@ impl World {
     }
 
     pub async fn with(posture: Posture, settings: impl FnOnce(&Server) -> String) -> Self {
+        Self::build(posture, settings, None).await
+    }
+
+    /// The proxy's time stands still, except as the test moves it.
+    pub async fn with_clock() -> (Self, Clock) {
+        let clock = Clock::start();
+        let world = Self::build(Posture::Hardened, |_| String::new(), Some(&clock)).await;
+        clock.pause().await;
+        (world, clock)
+    }
+
+    async fn build(
+        posture: Posture,
+        settings: impl FnOnce(&Server) -> String,
+        clock: Option<&Clock>,
+    ) -> Self {
         capture_logs();
         tokio::spawn(fail_if_hung());
         let (fixture, server) = (Fixture::new(posture), Server::start().await);
@@ -75,7 +92,10 @@ impl World {
         fs::write(config.join("ca/test.pem"), &server.ca_pem).unwrap();
         let vault = Vault::start(fixture.mesh(Service::Keyvault), SECRET);
         fixture.until_healthy(Service::Keyvault).await;
-        let runtime = Process::start(&fixture, "").await;
+        let runtime = match clock {
+            Some(clock) => Process::start_on(&clock.runtime, &fixture, "").await,
+            None => Process::start(&fixture, "").await,
+        };
         fixture.apply(PROXY, &[], &[]).await;
         vault.until_acknowledged(1).await;
         let sandbox = open(&fixture, GROUP).await;
@@ -203,12 +223,18 @@ impl Process {
     async fn start(fixture: &Fixture, own_ports: &str) -> Self {
         let mut builder = tokio::runtime::Builder::new_multi_thread();
         let runtime = builder.worker_threads(2).enable_all().build().unwrap();
+        let mut process = Self::start_on(runtime.handle(), fixture, own_ports).await;
+        process.runtime = Some(runtime);
+        process
+    }
+
+    async fn start_on(runtime: &Handle, fixture: &Fixture, own_ports: &str) -> Self {
         let mesh = fixture.mesh(PROXY);
         let shutdown = mesh.shutdown.clone();
         let serving = bulkhead_egress_proxy::serve(mesh, own_ports.parse().unwrap());
         let process = Self {
             serving: runtime.spawn(async { serving.await.unwrap() }),
-            runtime: Some(runtime),
+            runtime: None,
             shutdown,
         };
         fixture.until_healthy(PROXY).await;
