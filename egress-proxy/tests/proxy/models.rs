@@ -283,7 +283,7 @@ async fn bodies_that_fill_a_sessions_memory_hold_up_only_that_session() {
 
     assert!(
         world
-            .open("other")
+            .open(GROUP)
             .await
             .raw(&large)
             .await
