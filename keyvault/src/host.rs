@@ -24,6 +24,7 @@ pub enum Command {
     RemovePassphrase,
     Unseal,
     Status,
+    AuditHead,
 }
 
 impl Command {
@@ -40,6 +41,7 @@ impl Command {
             "remove-passphrase" => Self::RemovePassphrase,
             "unseal" => Self::Unseal,
             "status" => Self::Status,
+            "audit-head" => Self::AuditHead,
             _ => return None,
         })
     }
@@ -67,6 +69,7 @@ impl Command {
             Self::RemovePassphrase => json!(remove_passphrase(layout).await?),
             Self::Unseal => json!(unseal(layout).await?),
             Self::Status => json!(status(layout).await?),
+            Self::AuditHead => audit_head(layout).await?,
         })
     }
 }
@@ -84,6 +87,12 @@ async fn recipient(layout: &Layout) -> Result<String> {
         Some(recipient) => Ok(recipient),
         None => Ok(KeyFile::current(layout).read(None).await?.recipient()),
     }
+}
+
+/// It needs neither the master key nor the state's lock.
+async fn audit_head(layout: &Layout) -> Result<Value> {
+    let head = crate::audit_head::get(vault::open_database(layout).await?.readers()).await?;
+    Ok(json!({ "sequence": head.sequence, "hash": hex::encode(head.hash) }))
 }
 
 async fn seal(layout: &Layout) -> Result<Status> {

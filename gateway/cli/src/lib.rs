@@ -14,6 +14,7 @@ mod json;
 mod lookup;
 pub mod output;
 mod process;
+mod rehash;
 mod review;
 mod signals;
 mod terminal;

@@ -3,7 +3,7 @@
 use std::sync::Arc;
 use std::time::Duration;
 
-use bulkhead_mesh::Service;
+use bulkhead_audit::{PRUNED, fewest_kept};
 use bulkhead_proto::keyvault::v1 as pb;
 use sqlx::QueryBuilder;
 
@@ -19,7 +19,6 @@ const ANCHOR_RETRY: Duration = Duration::from_secs(2);
 const BATCH_RECORDS: u32 = 1000;
 /// Pruning holds up other writers, so it takes no more than this at once.
 const MAX_PRUNED_RECORDS: u64 = 10_000;
-const PRUNED: &str = "audit.pruned";
 
 impl Audit {
     pub(super) async fn keep_anchored(self: Arc<Self>) {
@@ -93,7 +92,8 @@ impl Audit {
         if anchored.sequence.saturating_sub(start.sequence) <= max {
             return Ok(());
         }
-        let through = (anchored.sequence - max + max / 10).min(start.sequence + MAX_PRUNED_RECORDS);
+        let through =
+            (anchored.sequence - fewest_kept(max)).min(start.sequence + MAX_PRUNED_RECORDS);
         let mut write = self.store.durable().await?;
         let hash: Vec<u8> = sqlx::query_scalar("SELECT hash FROM audit_records WHERE sequence = ?")
             .bind(signed(through))
@@ -102,10 +102,7 @@ impl Audit {
             .ok_or(Error::Damaged("the audit log"))?;
         let delete = sqlx::query("DELETE FROM audit_records WHERE sequence <= ?");
         delete.bind(signed(through)).execute(write.sql()).await?;
-        let record = Record::new(PRUNED).detail("through", through);
-        write
-            .audit(record.detail("hash", hex::encode(hash)))
-            .await?;
+        write.audit(Record::pruned(through, &hash)).await?;
         write.commit().await
     }
 
@@ -119,11 +116,8 @@ impl Audit {
             .fetch_optional(self.store.readers())
             .await?;
         let read = |row: Row| {
-            let record = row
-                .parse()
-                .filter(|record| record.service == Service::Gateway.name())?;
-            let hash = hex::decode(record.details.get("hash")?).ok()?;
-            Head::new(record.details.get("through")?.parse().ok()?, &hash).ok()
+            let (sequence, hash) = row.parse()?.pruned_through()?;
+            Some(Head { sequence, hash })
         };
         Ok(row.and_then(read).unwrap_or_default())
     }

@@ -8,10 +8,11 @@ mod verify;
 
 use std::sync::Arc;
 
+pub use bulkhead_audit::Record;
 use tokio::sync::Mutex;
 
 pub use self::activity::Steps;
-pub use self::chain::{Head, Record};
+pub use self::chain::Head;
 pub use self::read::Filter;
 use crate::peers::Peers;
 use crate::store::Store;

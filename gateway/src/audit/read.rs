@@ -5,7 +5,6 @@ use std::sync::Arc;
 use async_stream::try_stream;
 use bulkhead_grants::{GroupName, SessionId};
 use bulkhead_proto::gateway::v1::AuditRecord;
-use bulkhead_proto::time::to_proto;
 use futures::Stream;
 use jiff::Timestamp;
 use prost::Message;
@@ -121,11 +120,10 @@ impl Filter {
 
 /// A record that cannot be read still shows, so that damage never hides its neighbours.
 fn view(row: Row) -> AuditRecord {
-    let (sequence, hash) = (row.sequence, hex::encode(&row.hash));
     let Some(record) = row.parse() else {
         return AuditRecord {
-            sequence,
-            hash,
+            sequence: row.sequence,
+            hash: hex::encode(&row.hash),
             time: time_to_proto(row.time),
             kind: row.kind,
             details: [("damaged".into(), "run `bulkhead audit verify`".into())].into(),
@@ -133,15 +131,7 @@ fn view(row: Row) -> AuditRecord {
         };
     };
     AuditRecord {
-        sequence,
-        hash,
-        time: Some(to_proto(record.time)),
-        kind: record.kind,
-        service: record.service,
-        operator: record.operator,
-        group: record.group,
-        session_id: record.session_id,
-        details: record.details,
-        trace_id: record.trace_id,
+        sequence: row.sequence,
+        ..record.into_view(&row.hash)
     }
 }

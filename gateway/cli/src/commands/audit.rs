@@ -1,13 +1,12 @@
 //! `bulkhead audit`
 
-use anyhow::{Result, ensure};
+use anyhow::Result;
 use bulkhead_grants::GroupName;
 use bulkhead_proto::gateway::v1 as pb;
 use bulkhead_proto::time::to_proto;
 use jiff::Timestamp;
-use serde_json::json;
 
-use super::{App, when};
+use super::{App, verify, when};
 use crate::json;
 use crate::lookup::{self, Prefix};
 use crate::output::{self, BOLD, DIM, PLAIN, Text};
@@ -59,7 +58,7 @@ impl Command {
     pub async fn run(self, app: &App) -> Result<()> {
         match self {
             Self::List(list) => list.run(app).await,
-            Self::Verify => verify(app).await,
+            Self::Verify => verify::run(app).await,
         }
     }
 }
@@ -130,36 +129,4 @@ fn describe(record: &pb::AuditRecord) -> Text {
     }
     text.line(PLAIN, "");
     text
-}
-
-async fn verify(app: &App) -> Result<()> {
-    let mut audit = app.connect().await?.audit();
-    let verdict = audit.verify_chain(pb::VerifyChainRequest {});
-    let verdict = output::with_progress("Checking the chain", verdict).await?;
-    let verdict = verdict.into_inner();
-    let printed = if app.json {
-        output::json(&json!({
-            "intact": verdict.intact,
-            "first_sequence": verdict.first_sequence,
-            "last_sequence": verdict.last_sequence,
-            "head_hash": verdict.head_hash,
-            "first_bad_sequence": verdict.first_bad_sequence,
-            "problem": verdict.problem,
-        }))
-    } else if verdict.intact {
-        output::line(format!(
-            "The chain is intact: records {} to {}, head {}.",
-            verdict.first_sequence, verdict.last_sequence, verdict.head_hash
-        ))
-    } else {
-        Ok(())
-    };
-    // A closed pipe exits with 0, which must not outrank a broken chain.
-    ensure!(
-        verdict.intact,
-        "the audit chain is broken at record {}: {}",
-        verdict.first_bad_sequence,
-        verdict.problem
-    );
-    printed
 }

@@ -15,6 +15,7 @@ pub mod secret;
 pub mod session;
 pub mod status;
 pub mod usage;
+mod verify;
 pub mod when;
 
 use std::fmt::Display;

@@ -32,11 +32,14 @@ pub fn in_project(project: &str) -> String {
     format!("label=com.docker.compose.project={project}")
 }
 
-/// The container of the keyvault or of the init job, unless there is none. A sandbox has whatever
-/// labels its image gave it, so what tells them apart is that these two mount the master key.
+/// The container of the gateway, the keyvault or the init job, unless there is none. A sandbox has
+/// whatever labels its image gave it, so what tells them apart is a volume that no sandbox mounts.
 pub fn service_container(project: &str, service: &str) -> Result<Option<String>> {
+    let volume = match service {
+        "gateway" => format!("volume={project}_gateway-state"),
+        _ => format!("volume={project}_master-key"),
+    };
     let service = format!("label=com.docker.compose.service={service}");
-    let volume = format!("volume={project}_master-key");
     let (project, lasting) = (in_project(project), "label=com.docker.compose.oneoff=False");
     let found = run(&[
         "ps", "--all", "--quiet", "--filter", &project, "--filter", &service, "--filter", lasting,

@@ -93,7 +93,11 @@ pub(super) fn publish_recipient(stack: &Stack) -> Result<()> {
         .with_context(|| format!("cannot write {}", path.display()))
 }
 
-fn ask_keyvault(project: &str, command: &str, passphrase: Option<&SecretString>) -> Result<Value> {
+pub(super) fn ask_keyvault(
+    project: &str,
+    command: &str,
+    passphrase: Option<&SecretString>,
+) -> Result<Value> {
     let mut exec = process::Command::new("docker");
     exec.args([
         "exec",

@@ -1,5 +1,6 @@
 //! Commands that act on the deployment itself, through Docker and never through the gateway's word.
 
+mod anchor;
 mod backup;
 pub mod docker;
 mod doctor;
@@ -14,6 +15,7 @@ mod up;
 use anyhow::Result;
 use serde_json::Value;
 
+pub(crate) use self::anchor::audit_anchor;
 pub use self::stack::Stack;
 use crate::home::Home;
 use crate::output;

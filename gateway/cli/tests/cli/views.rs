@@ -121,6 +121,17 @@ fn hostile_text_stays_text_in_every_view() {
 }
 
 #[test]
+fn a_verdict_from_afar_is_called_the_gateways_word() {
+    let (host, _) = hostile_host();
+    let text = host.run("audit verify").succeeds().stdout;
+    assert!(text.contains("only the gateway's word"), "{text}");
+    assert_eq!(
+        host.run("audit verify --json").json()["checked_by"],
+        "gateway"
+    );
+}
+
+#[test]
 fn a_hostile_error_is_one_line() {
     let host = Host::new();
     host.gateway.on("ListGroups", |(): ()| {
