@@ -7,6 +7,7 @@ use bulkhead_grants::{
 };
 use bulkhead_proto::enforcer::v1::ApplyRequest;
 use bulkhead_proto::gateway::v1::{self as pb, ChangeState};
+use sqlx::SqliteConnection;
 use zeroize::Zeroizing;
 
 use super::rows::{self, Filter, Stored};
@@ -76,36 +77,15 @@ impl Changes {
     /// signatures already given can never be used.
     pub async fn reject(self: Arc<Self>, by: OperatorName, id: ChangeId) -> Result<pb::Change> {
         let deciding = self.deciding.lock().await;
-        self.expire().await?;
-
-        let mut write = self.store.durable().await?;
-        let stored = rows::get(write.sql(), &id).await?;
-        if stored.state != ChangeState::Rejected {
-            stored.require_pending()?;
-        }
-        let mut query = Filter::default().query();
-        query
-            .push(" AND ")
-            .push_bind(id.as_str())
-            .push(" IN (id, original)");
-        let mut revocations = Vec::new();
-        for each in query
-            .build_query_as::<Stored>()
-            .fetch_all(write.sql())
-            .await?
-        {
-            match each.state {
-                ChangeState::Pending => {
-                    rows::settle(&mut write, &each.change, ChangeState::Rejected, Some(&by))
-                        .await?;
-                    rows::revoke(&mut write, each.id().as_str()).await?;
-                }
-                ChangeState::Rejected => {}
-                _ => continue,
+        let revocations = match self.record_rejection(&by, &id).await {
+            Err(Error::Storage(cause)) => {
+                let mut reader = self.store.readers().acquire().await?;
+                let revocations = ids(&to_reject(&mut reader, &id).await?);
+                drop(reader);
+                return Err(self.revoke_unrecorded(deciding, revocations, cause).await);
             }
-            revocations.push(each.id().to_string());
-        }
-        write.commit().await?;
+            recorded => recorded?,
+        };
         self.publish(None);
         self.enforce(
             deciding,
@@ -125,20 +105,14 @@ impl Changes {
             ))
         };
         let deciding = self.deciding.lock().await;
-
-        let mut write = self.store.durable().await?;
-        let stored = rows::find(write.sql(), &id.change).await?;
-        let stored = stored.filter(|stored| {
-            stored.state == ChangeState::Approved
-                && id.index < stored.change.proposal().grants.len()
-        });
-        let change = stored.ok_or_else(unknown)?.change;
-        if rows::revoke(&mut write, &id.to_string()).await? {
-            let record = rows::record("grant.revoked", &change).by(&by);
-            write.audit(record.detail("grant", &id)).await?;
-        }
-        write.commit().await?;
         let revocations = vec![id.to_string()];
+        let is_held = self.grants().get(&id).is_some();
+        match self.record_revocation(&by, &id).await {
+            Err(Error::Storage(cause)) if is_held => {
+                return Err(self.revoke_unrecorded(deciding, revocations, cause).await);
+            }
+            recorded => recorded?.ok_or_else(unknown)?,
+        }
         self.enforce(
             deciding,
             ApplyRequest {
@@ -148,6 +122,38 @@ impl Changes {
         )
         .await?;
         self.grants().get(&id).map(grants::view).ok_or_else(unknown)
+    }
+
+    /// Returns the ids to revoke.
+    async fn record_rejection(&self, by: &OperatorName, id: &ChangeId) -> Result<Vec<String>> {
+        self.expire().await?;
+        let mut write = self.store.durable().await?;
+        let rejected = to_reject(write.sql(), id).await?;
+        for each in &rejected {
+            if each.state == ChangeState::Pending {
+                rows::settle(&mut write, &each.change, ChangeState::Rejected, Some(by)).await?;
+                rows::revoke(&mut write, each.id().as_str()).await?;
+            }
+        }
+        write.commit().await?;
+        Ok(ids(&rejected))
+    }
+
+    /// `None` if there is no such grant.
+    async fn record_revocation(&self, by: &OperatorName, id: &GrantId) -> Result<Option<()>> {
+        let mut write = self.store.durable().await?;
+        let stored = rows::find(write.sql(), &id.change).await?;
+        let Some(stored) = stored.filter(|stored| {
+            stored.state == ChangeState::Approved
+                && id.index < stored.change.proposal().grants.len()
+        }) else {
+            return Ok(None);
+        };
+        if rows::revoke(&mut write, &id.to_string()).await? {
+            let record = rows::record("grant.revoked", &stored.change).by(by);
+            write.audit(record.detail("grant", id)).await?;
+        }
+        write.commit().await.map(Some)
     }
 
     fn check_approval(
@@ -232,6 +238,26 @@ impl Changes {
         }
         Ok(())
     }
+}
+
+/// A change and its narrower copies, but for those that were settled some other way.
+async fn to_reject(sql: &mut SqliteConnection, id: &ChangeId) -> Result<Vec<Stored>> {
+    let stored = rows::get(&mut *sql, id).await?;
+    if stored.state != ChangeState::Rejected {
+        stored.require_pending()?;
+    }
+    let mut query = Filter::default().query();
+    query
+        .push(" AND ")
+        .push_bind(id.as_str())
+        .push(" IN (id, original)");
+    let mut found: Vec<Stored> = query.build_query_as().fetch_all(sql).await?;
+    found.retain(|each| matches!(each.state, ChangeState::Pending | ChangeState::Rejected));
+    Ok(found)
+}
+
+fn ids(changes: &[Stored]) -> Vec<String> {
+    changes.iter().map(|each| each.id().to_string()).collect()
 }
 
 /// Stores an approval, in place of any from the same operator and any that no longer count.

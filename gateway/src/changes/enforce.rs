@@ -65,6 +65,38 @@ impl Changes {
         )))
     }
 
+    /// Taking authority away must not wait for disk space. Returns what to tell the operator.
+    pub(super) async fn revoke_unrecorded(
+        &self,
+        deciding: MutexGuard<'_, ()>,
+        revocations: Vec<String>,
+        cause: sqlx::Error,
+    ) -> Error {
+        tracing::error!(?cause, ?revocations, "cannot record a revocation");
+        let request = ApplyRequest {
+            revocations,
+            ..Default::default()
+        };
+        // The gateway's own ledger is in the database that has just failed.
+        let _ = self.apply(None, request.clone()).await;
+        drop(deciding);
+        let peers = self.peers.all();
+        let replies = join_all(peers.map(|peer| self.apply(Some(peer), request.clone()))).await;
+        let missed: Vec<_> = (peers.into_iter().zip(replies))
+            .filter(|(_, reply)| reply.is_err())
+            .map(|(peer, _)| peer.service.name())
+            .collect();
+        let reach = if missed.is_empty() {
+            "holds at every enforcer, but".to_owned()
+        } else {
+            format!("was not confirmed by the {}, and", missed.join(" or the "))
+        };
+        Error::Unavailable(format!(
+            "the decision {reach} is not recorded, as the gateway cannot use its database; free \
+             some disk space, then run this again"
+        ))
+    }
+
     /// Tells an enforcer, or with `None` the gateway's own ledger, of every decision. Revocations
     /// go first, so that nothing revoked is in force even for a moment.
     pub async fn resend(&self, peer: Option<&Peer>) -> Result<()> {

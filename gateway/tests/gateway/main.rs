@@ -10,6 +10,7 @@ mod activity;
 mod approvals;
 mod audit;
 mod chat;
+mod full_disk;
 mod guest;
 mod interleavings;
 mod peers;
