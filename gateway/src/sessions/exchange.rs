@@ -2,7 +2,6 @@
 
 use std::convert::Infallible;
 use std::sync::Arc;
-use std::time::Duration;
 
 use anyhow::{Context, ensure};
 use bulkhead_grants::{Change, ChangeId};
@@ -14,7 +13,6 @@ use bulkhead_proto::guest::v1::{Envelope, ExchangeRequest, Inbound, Outbound};
 use bulkhead_seal::Queue;
 use prost::Message as _;
 use tokio::sync::mpsc;
-use tokio::time::Instant;
 use tokio_stream::wrappers::ReceiverStream;
 
 use super::live::{Guest, Live};
@@ -24,9 +22,6 @@ use crate::changes::{Raised, plan_for_agent};
 use crate::error::{Result, cut};
 use crate::store::signed;
 
-/// A guest may send a burst of items at once, and after that one each interval.
-const ITEM_INTERVAL: Duration = Duration::from_millis(20);
-const BURST_ITEMS: u32 = 100;
 const MAX_AWAITED_REQUESTS: u32 = 64;
 const WAITING_FRAMES: usize = 4;
 
@@ -79,12 +74,12 @@ impl Sessions {
     ) -> anyhow::Result<Infallible> {
         let requests = ReceiverStream::new(to_guest);
         let mut from_guest = guest.exchange(requests).await?.into_inner();
-        let mut due = Instant::now();
         loop {
             let frame = from_guest
                 .message()
                 .await?
                 .context("the guest closed its queues")?;
+            live.admit_item().await;
             let Envelope { sequence, sealed } = frame.outbound.unwrap_or_default();
             let plain = self
                 .key(live)
@@ -97,12 +92,6 @@ impl Sessions {
             let stored = self.tasks.finish(storing).await?;
             ensure!(sequence <= stored, "the guest skipped an item");
             frames.send(request(Frame::OutboundStored(stored))).await?;
-
-            due = due.max(Instant::now()) + ITEM_INTERVAL;
-            let ahead = due.saturating_duration_since(Instant::now());
-            if let Some(wait) = ahead.checked_sub(ITEM_INTERVAL * BURST_ITEMS) {
-                tokio::time::sleep(wait).await;
-            }
         }
     }
 

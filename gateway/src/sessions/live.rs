@@ -17,6 +17,9 @@ use crate::error::Error;
 
 /// How many commands and attached clients one session can have at once.
 pub const MAX_COMMANDS: usize = 48;
+/// A guest may send a burst of items at once, and after that one each interval.
+const ITEM_INTERVAL: Duration = Duration::from_millis(20);
+const BURST_ITEMS: u32 = 100;
 
 pub type Guest = GuestServiceClient<tonic::transport::Channel>;
 
@@ -37,6 +40,8 @@ pub struct Live {
     pub(super) doubted: Notify,
     reason: OnceLock<StopReason>,
     last_active: Mutex<Instant>,
+    /// When the guest has its whole burst again. Reconnecting does not bring that nearer.
+    burst_restored: Mutex<Instant>,
 }
 
 /// The main command, as far as the guest has told of it.
@@ -66,6 +71,7 @@ impl Live {
             doubted: Notify::new(),
             reason: OnceLock::new(),
             last_active: Mutex::new(Instant::now()),
+            burst_restored: Mutex::new(Instant::now()),
         })
     }
 
@@ -77,6 +83,16 @@ impl Live {
     /// Has the isolator asked whether the sandbox still runs.
     pub fn doubt(&self) {
         self.doubted.notify_one();
+    }
+
+    /// Waits until the guest may send another queue item, and counts it.
+    pub(super) async fn admit_item(&self) {
+        let owed = locked(&self.burst_restored).saturating_duration_since(Instant::now());
+        if let Some(wait) = owed.checked_sub(ITEM_INTERVAL * BURST_ITEMS) {
+            tokio::time::sleep(wait).await;
+        }
+        let mut restored = locked(&self.burst_restored);
+        *restored = Instant::now().max(*restored) + ITEM_INTERVAL;
     }
 
     pub(super) async fn idle_for(&self, limit: Duration) {
