@@ -148,14 +148,16 @@ impl Restore {
         let changes = reinstate::propose(home).await?;
         let approvers = Trust::load(&home.trust_dir())?.approvers.names();
         let names: Vec<_> = approvers.iter().map(|name| name.as_str()).collect();
+        let secrets = reinstate::secret_names(home).await.ok();
         let text = format!(
             "Restored. No grant counts until it is approved afresh: see `bulkhead change pending`.\n\
-             Check that these may all still approve: {}.",
-            names.join(", ")
+             Check that these may all still approve: {}.{}",
+            names.join(", "),
+            secrets_warning(secrets.as_deref())
         );
         Ok(Done {
             text,
-            json: json!({ "id": saved.id, "changes": changes, "approvers": names }),
+            json: json!({ "id": saved.id, "changes": changes, "approvers": names, "secrets": secrets }),
         })
     }
 
@@ -181,6 +183,19 @@ impl Restore {
         let decryptor = age::Decryptor::new_buffered(BufReader::new(File::open(&self.file)?))?;
         Ok(decryptor.decrypt(identities.iter().map(|identity| &**identity as _))?)
     }
+}
+
+/// `None` stands for secrets that could not be listed.
+fn secrets_warning(names: Option<&[String]>) -> String {
+    let which = match names {
+        Some([]) => return String::new(),
+        Some(names) => names.join(", "),
+        None => "see `bulkhead secret list`".to_owned(),
+    };
+    format!(
+        "\nSecrets are back as they were at the backup: {which}. Remove any that were deleted \
+         since, and set again any that were rotated."
+    )
 }
 
 /// Reads to the end, so that a damaged file is found before anything is touched.

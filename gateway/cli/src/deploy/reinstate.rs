@@ -41,6 +41,13 @@ pub async fn propose(home: &Home) -> Result<Vec<ChangeId>> {
     Ok(proposed)
 }
 
+pub async fn secret_names(home: &Home) -> Result<Vec<String>> {
+    let mut secrets = Client::connect(home, None).await?.secrets();
+    let listed = secrets.list_secrets(pb::ListSecretsRequest {}).await?;
+    let listed = listed.into_inner().secrets;
+    Ok(listed.into_iter().map(|secret| secret.name).collect())
+}
+
 /// What was pending then is older than the restore, so approving it would have no effect.
 async fn reject_pending(client: &Client) -> Result<()> {
     loop {
