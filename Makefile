@@ -7,6 +7,10 @@ OUT = $(TARGET_DIR)/$(shell rustc --print host-tuple)/$(patsubst dev,debug,$(PRO
 BINARIES := bulkhead $(addprefix bulkhead-,collector dashboard demo-model egress-proxy gateway guest init isolator keyvault probe redteam)
 DOCKER_SOCKET := $(or $(patsubst unix://%,%,$(DOCKER_HOST)),/var/run/docker.sock)
 
+# Rust that is built apart from the workspace.
+PRELOAD := isolator/guest/preload/statx.rs
+FUZZ := egress-proxy/model/fuzz
+
 # Tests have a build of their own, so that they leave `bin` alone.
 TEST_BIN := $(abspath $(TARGET_DIR))/test-bin
 TEST_BUILD := PROFILE=dev BIN=$(TEST_BIN)
@@ -14,7 +18,7 @@ TEST_BUILD := PROFILE=dev BIN=$(TEST_BIN)
 export PATH := $(CURDIR)/.tools/bin:$(PATH)
 
 .NOTPARALLEL:
-.PHONY: build demo gvisor test lint tools test-build test-rust test-demo test-redteam
+.PHONY: build demo gvisor fuzz test lint tools test-build test-rust test-demo test-redteam
 
 ## Static binaries, in bin/.
 build:
@@ -34,12 +38,21 @@ gvisor:
 ## Every check. It gets its own tools and images, and gVisor.
 test: lint test-rust test-demo test-redteam
 
+## Ten minutes of each fuzz target. It is not part of `test`.
+fuzz:
+	scripts/fuzz.sh
+
 tools:
 	scripts/tools.sh
 
 lint: tools
 	$(CARGO) fmt --all --check
 	$(CARGO) clippy --locked --workspace --all-targets -- --deny warnings
+	rustfmt --check --edition 2024 $(PRELOAD) $(FUZZ)/fuzz_targets/*.rs
+	clippy-driver --edition 2024 --crate-type cdylib -Cpanic=abort --emit metadata --out-dir $(TARGET_DIR) \
+		--deny warnings $(PRELOAD)
+	cp Cargo.lock $(FUZZ)
+	$(CARGO) clippy --manifest-path $(FUZZ)/Cargo.toml --target-dir $(TARGET_DIR) -- --deny warnings
 	buf lint proto
 	buf format --diff --exit-code proto
 	shellcheck --external-sources $$(git ls-files '*.sh' .ci/run)

@@ -73,7 +73,8 @@ async fn every_call_needs_a_token_and_a_viewer_can_only_read() {
             "Resolve",
             "ServerReflection",
         ];
-        let reads = verbs.iter().any(|verb| rpc.starts_with(verb));
+        // Reading files pauses the sandbox and shows its work, so that takes an operator.
+        let reads = rpc != "ReadFiles" && verbs.iter().any(|verb| rpc.starts_with(verb));
         for stranger in &strangers {
             assert_eq!(probe(stranger, path).await, Code::Unauthenticated, "{path}");
         }
