@@ -5,15 +5,29 @@ use bulkhead_grants::operators::{Operators, Role};
 use bulkhead_grants::{Deployment, OperatorName, Posture, SigningKey, Trust};
 use bulkhead_mesh::Service;
 use bulkhead_mesh::database::FIRST_RUN_MARKER;
+use bulkhead_mesh::layout::remove_if_present;
 use secrecy::ExposeSecret;
 
 use crate::demo;
 use crate::site::{Owner, Site, directory, write};
 
 pub fn create(site: &Site, posture: Posture, operator: OperatorName) -> Result<Deployment> {
+    let has = |file| site.trust().join(file).exists();
+    // The approvers are written last, so a first run that was cut short leaves none.
+    let earlier = (has(Trust::DEPLOYMENT_FILE) && has(Trust::APPROVERS_FILE))
+        .then(|| Deployment::load(&site.trust()))
+        .transpose()?;
+    // A demo's gateway could approve, so nothing carries over to or from one.
+    let kept = (earlier.as_ref())
+        .filter(|earlier| (earlier.posture, posture) == (Posture::Hardened, Posture::Hardened));
+
     // A new id even in an old folder, as empty volumes remember no revocation.
-    let deployment = Deployment::generate(posture);
+    let mut deployment = Deployment::generate(posture);
     site.set_owners(posture)?;
+    match kept {
+        Some(kept) => deployment.quorum = kept.quorum,
+        None => remove_if_present(&site.trust().join(Trust::APPROVERS_FILE))?,
+    }
     let trust_file =
         |name, contents: String| write(&site.trust().join(name), contents, 0o644, site.owner);
     trust_file(Trust::DEPLOYMENT_FILE, deployment.to_toml())?;
@@ -31,6 +45,32 @@ pub fn create(site: &Site, posture: Posture, operator: OperatorName) -> Result<D
         format!("{}\n", master_key.to_public()),
     )?;
 
+    if kept.is_none() {
+        first_operator(site, &deployment, operator)?;
+    }
+
+    for service in Service::ALL {
+        write(
+            &site.layout.state(service).join(FIRST_RUN_MARKER),
+            "",
+            0o600,
+            Owner::of(service),
+        )?;
+    }
+    site.claim(&deployment)?;
+    if earlier.is_some() {
+        let fate = if kept.is_some() { "kept" } else { "replaced" };
+        println!(
+            "the volumes were empty, so this deployment started afresh, with a new id and master \
+             key; its operators, approvers and quorum were {fate}"
+        );
+    }
+    Ok(deployment)
+}
+
+fn first_operator(site: &Site, deployment: &Deployment, operator: OperatorName) -> Result<()> {
+    let trust_file =
+        |name, contents: String| write(&site.trust().join(name), contents, 0o644, site.owner);
     let (key, mut operators) = (SigningKey::generate(), Operators::default());
     let token = operators.issue(operator.clone(), Role::Operator);
     let own = site.operators().join(operator.as_str());
@@ -58,19 +98,8 @@ pub fn create(site: &Site, posture: Posture, operator: OperatorName) -> Result<D
 
     let mut approvers = format!("{operator} {}\n", key.public_key());
     demo::clear_seed(site)?;
-    if posture == Posture::Demo {
-        approvers += &demo::prepare(site, &deployment, operator, &key)?;
+    if deployment.posture == Posture::Demo {
+        approvers += &demo::prepare(site, deployment, operator, &key)?;
     }
-    trust_file(Trust::APPROVERS_FILE, approvers)?;
-
-    for service in Service::ALL {
-        write(
-            &site.layout.state(service).join(FIRST_RUN_MARKER),
-            "",
-            0o600,
-            Owner::of(service),
-        )?;
-    }
-    site.claim(&deployment)?;
-    Ok(deployment)
+    trust_file(Trust::APPROVERS_FILE, approvers)
 }

@@ -203,6 +203,33 @@ fn a_backup_under_a_passphrase_opens_with_that_alone() {
         .stdin("wrong horse battery")
         .fails(&["passphrase"]);
     assert!(!mesh.home.exists());
-    mesh.bulkhead(&["restore", file]).stdin(PASSPHRASE).ok();
+    let said = mesh.bulkhead(&["restore", file]).stdin(PASSPHRASE).ok();
+    assert!(said.contains("as they were at the backup: kept."), "{said}");
     assert_eq!(mesh.json(&["secret", "list"])[0]["name"], "kept");
+    assert_eq!(mesh.json(&["audit", "verify"])["checked_by"], "cli");
+}
+
+#[test]
+fn a_hardened_home_that_lost_its_volumes_keeps_its_people() {
+    let mesh = Deployment::up(&[]);
+    let settings = "trust/deployment.toml";
+    let before = mesh.read(settings).replace("quorum = 1", "quorum = 2");
+    fs::write(mesh.home.join(settings), &before).unwrap();
+    let own = |file| format!("operators/{}/{file}", mesh.read("operators/default"));
+    let people = || ["trust/approvers", &own("token"), &own("key")].map(|file| mesh.read(file));
+    let (people_before, recipient) = (people(), mesh.read("trust/recipient"));
+
+    mesh.bulkhead(&["down"]).ok();
+    let project = format!("label=com.docker.compose.project={}", mesh.read("project"));
+    let volumes = docker(&["volume", "ls", "--quiet", "--filter", &project]).ok();
+    let volumes: Vec<_> = volumes.lines().collect();
+    docker(&["volume", "rm"]).args(&volumes).ok();
+    mesh.bulkhead(&["up"]).ok();
+
+    let said = docker(&["logs", &mesh.container("init")]).ok();
+    assert!(said.contains("started afresh"), "{said}");
+    assert_eq!(people(), people_before);
+    assert_ne!(mesh.read("trust/recipient"), recipient);
+    let after = mesh.read(settings);
+    assert!(after != before && after.contains("quorum = 2"), "{after}");
 }

@@ -48,11 +48,19 @@ impl Up {
         };
         let (project, listen) = check(home, posture, &self.listen)?;
         let first_run = is_new(home);
+        let id = || Deployment::load(&home.trust_dir()).map(|found| found.id);
+        let earlier = id().ok();
         let had = stack::HOME_ENTRIES.map(|entry| home.root().join(entry).exists());
 
         let started = async {
             let stack = Stack::prepare(home, project.clone(), posture, listen)?;
             let status = start(&stack).await?;
+            if earlier.is_some() && earlier != id().ok() {
+                crate::output::note(
+                    "The volumes were gone, so this deployment started afresh, with a new id and \
+                     master key, and none of its earlier grants, secrets or records.",
+                );
+            }
             describe(&stack, &status)
         };
         let started = started.await;
