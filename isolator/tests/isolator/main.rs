@@ -4,6 +4,7 @@
 
 #![allow(clippy::unwrap_used)]
 
+mod copier;
 mod disk;
 mod docker;
 mod grants;

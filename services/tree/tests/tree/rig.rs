@@ -85,6 +85,7 @@ impl Rig {
 pub fn gather<T>(send: impl FnOnce(&mut Sender) -> T) -> (T, Vec<Parts>) {
     let mut batches = Vec::new();
     let value = send(&mut Sender::new(|parts| {
+        assert!(batches.len() < 100, "far more was sent than any test has");
         batches.push(parts);
         Ok(())
     }));

@@ -12,7 +12,7 @@ use super::diff::{show, summarize, to_stderr};
 use super::{Work, files, list};
 use crate::commands::App;
 use crate::lookup::Prefix;
-use crate::terminal;
+use crate::{output, terminal};
 
 /// Write a session's changes to the folder that they came from
 #[derive(clap::Args)]
@@ -97,7 +97,13 @@ impl Apply {
             "applied": plan.chosen.iter().map(|change| change.path.to_string()).collect::<Value>(),
             "held": held.collect::<Value>(),
         });
-        app.report(sentence, json)
+        app.report(sentence, json)?;
+        if asks && plan.chosen.len() == work.changes.list.len() {
+            output::note(format!(
+                "Session {id} is kept until `bulkhead session rm {id}`."
+            ));
+        }
+        Ok(())
     }
 }
 
