@@ -3,6 +3,7 @@
 use std::fs;
 use std::path::PathBuf;
 use std::sync::{Once, RwLockReadGuard};
+use std::time::Duration;
 
 use bulkhead_tests::{DEBIAN, Online, RUNTIMES, Run, Site, Terminal, online, repository};
 use serde_json::{Value, json};
@@ -11,7 +12,8 @@ const BROKEN: &str = "def add(a, b):\n    return a - b\n";
 const FIXED: &str = "def add(a, b):\n    return a + b\n";
 const TEST: &str = "import calc, greeting\nassert calc.add(2, 3) == 5\nprint(greeting.WORD)\n";
 /// Refused until a person has approved the index.
-const INSTALL: &str = "until pip install greeting; do sleep 0.2; done";
+const INSTALL: &str = "until pip install greeting; do sleep 0.2; done; touch /tmp/installed";
+const WAIT: &str = "until [ -e /tmp/installed ]; do sleep 0.2; done";
 const CHECK: &str = "ls test.py && python3 -B test.py >result";
 
 #[test]
@@ -19,7 +21,7 @@ fn claude_code_fixes_a_test_with_a_package_that_it_had_to_ask_for() {
     let file = "/sandbox/workspace/calc.py";
     let edit = json!({ "file_path": file, "old_string": "a - b", "new_string": "a + b" });
     let prompt = script([
-        ("Bash", json!({ "command": INSTALL })),
+        ("Bash", json!({ "command": INSTALL, "timeout": 240_000 })),
         ("Read", json!({ "file_path": file })),
         ("Edit", edit),
         ("Bash", json!({ "command": CHECK })),
@@ -34,6 +36,9 @@ fn codex_fixes_a_test_with_a_package_that_it_had_to_ask_for() {
     let shell = |command| json!({ "cmd": command, "yield_time_ms": 30_000 });
     let prompt = script([
         ("exec_command", shell(INSTALL)),
+        // Codex waits at most 30 seconds for a command, which a busy machine can outlast.
+        ("exec_command", shell(WAIT)),
+        ("exec_command", shell(WAIT)),
         ("apply_patch", json!(patch)),
         ("exec_command", shell(CHECK)),
     ]);
@@ -62,6 +67,9 @@ fn fixes_the_test(preset: &str, agent: &[&str]) {
         let run = mesh.bulkhead(&run).args(&["--env", &index, "--"]);
         let said = std::thread::scope(|scope| {
             let running = scope.spawn(|| run.args(agent).dir(&repo).ok());
+            while !running.is_finished() && mesh.pending(&group).is_empty() {
+                std::thread::sleep(Duration::from_millis(250));
+            }
             let change = world.the_pending_change(&group);
             assert!(
                 change["summary"].to_string().contains("site.test"),
