@@ -3,6 +3,7 @@
 /** @import { Decisions, Params, Reads } from "./types.js" */
 
 const KEY = "bulkhead-key";
+const ATTEMPTS = 4;
 const SESSION_ID_LENGTH = 16;
 
 /** The server wants another key. */
@@ -81,12 +82,24 @@ function address(route, { id, ...rest }) {
  * @returns {Promise<unknown>}
  */
 async function call(method, url) {
-  const headers = { authorization: `Bearer ${sessionStorage.getItem(KEY) ?? ""}` };
-  const response = await fetch(url, { method, headers, credentials: "omit" }).catch(() => {
-    throw new Error("the dashboard has stopped; run `bulkhead up` or `bulkhead dashboard`");
-  });
+  const response = await send(method, url);
   if (response.ok) return response.json();
   const { error } = await response.json().catch(() => ({ error: response.statusText }));
   if (response.status === 401) throw new LoggedOut(error);
   throw response.status === 404 ? new Missing(error) : new Error(error);
+}
+
+/**
+ * Chromium drops the connections that it is opening whenever an interface comes or goes, as one
+ * does with each container. Every route is safe to repeat.
+ * @param {string} method
+ * @param {string} url
+ */
+async function send(method, url) {
+  const headers = { authorization: `Bearer ${sessionStorage.getItem(KEY) ?? ""}` };
+  for (let attempt = 0; attempt < ATTEMPTS; attempt++) {
+    const response = await fetch(url, { method, headers, credentials: "omit" }).catch(() => null);
+    if (response) return response;
+  }
+  throw new Error("the dashboard has stopped; run `bulkhead up` or `bulkhead dashboard`");
 }

@@ -20,6 +20,7 @@ const TONES = new Map([
   ["rejected", "bad"],
   ["revoked", "bad"],
   ["failed", "bad"],
+  ["blocked", "bad"],
 ]);
 
 /**

@@ -4,6 +4,7 @@
 
 mod chat;
 mod compose;
+mod dashboard;
 mod grpcurl;
 mod mesh;
 mod mistakes;

@@ -5,9 +5,9 @@
 
 import { get } from "../api.js";
 import { h, href, link } from "../dom.js";
-import { count, moment, precisely, short } from "../format.js";
+import { count, moment, precisely, short, sum } from "../format.js";
 import { badge, card, empty, facts, heading } from "../parts.js";
-import { service } from "./traces.js";
+import { service, spanName } from "./traces.js";
 
 const MAX_INDENT = 10;
 
@@ -22,33 +22,87 @@ export function trace(view) {
 function waterfall(spans) {
   const [first] = spans;
   if (!first) return empty("traces", "No spans", "The collector keeps only recent traces.");
-  const end = spans.reduce((end, span) => Math.max(end, span.start + span.duration), 0);
-  const length = Math.max(end - first.start, 0.001);
+  const { length, pauses, place, timeAt } = timescale(spans, first.start);
   const rows = [...inTreeOrder(spans)].map(([span, depth]) => {
-    const offset = span.start - first.start;
-    const place = { "--from": `${offset / length}`, "--share": `${span.duration / length}` };
+    const name = h(
+      "span",
+      { class: "name", title: span.name, "--depth": `${Math.min(depth, MAX_INDENT)}` },
+      service(span.service),
+      h("span", {}, spanName(span.name)),
+      span.failed &&
+        badge(span.attributes["bulkhead.verdict"] === "blocked" ? "blocked" : "failed"),
+    );
     const summary = h(
       "summary",
       { "data-key": span.id, "data-service": span.service },
-      h(
-        "span",
-        { class: "name", title: span.name, "--depth": `${Math.min(depth, MAX_INDENT)}` },
-        service(span.service),
-        span.failed && badge("failed"),
-        h("span", {}, span.name.replace(/^\/?bulkhead\.\w+\.v\d+\./, "")),
-      ),
-      h("span", "track", h("i", place)),
+      name,
+      h("span", "track", h("i", place(span))),
       h("span", "number", precisely(span.duration)),
     );
-    const about = facts([["starts at", precisely(offset)], ...Object.entries(span.attributes)]);
+    const offset = precisely(span.start - first.start);
+    const about = facts([["starts at", offset], ...Object.entries(span.attributes)]);
     return h("li", {}, h("details", {}, summary, about));
   });
-  const marks = [0, 1, 2, 3, 4].map((n) => h("span", {}, n ? precisely((length * n) / 4) : "0"));
+  const marks = [0, 1, 2, 3, 4].map((n) => h("span", {}, n ? precisely(timeAt(n / 4)) : "0"));
   const ruler = h("div", "ruler", h("span", {}, "Span"), h("div", {}, marks));
-  const services = count(new Set(spans.map((span) => span.service)).size, "service");
-  const totals = [moment(first.start), precisely(length), count(spans.length, "span"), services];
-  const body = [ruler, h("ol", "waterfall", rows)];
-  return card(first.name, body, h("span", "muted", totals.join(" · ")));
+  const bands = h(
+    "div",
+    "pauses",
+    h(
+      "div",
+      {},
+      pauses.map((pause) => h("i", place(pause))),
+    ),
+  );
+  const totals = [
+    moment(first.start),
+    precisely(length),
+    count(spans.length, "span"),
+    count(new Set(spans.map((span) => span.service)).size, "service"),
+    pauses.length > 0 && `${count(pauses.length, "pause")} shortened`,
+  ];
+  const body = [ruler, h("div", "spans", bands, h("ol", "waterfall", rows))];
+  return card(spanName(first.name), body, h("span", "muted", totals.filter(Boolean).join(" · ")));
+}
+
+/**
+ * Maps time to width. A change's trace waits minutes for a person between steps of milliseconds,
+ * so a pause that is longer than all the work is drawn short.
+ * @param {Span[]} spans
+ * @param {number} origin
+ */
+function timescale(spans, origin) {
+  /** @type {{ start: number, duration: number }[]} */
+  const gaps = [];
+  let end = origin;
+  for (const { start, duration } of spans) {
+    if (start > end) gaps.push({ start: end, duration: start - end });
+    end = Math.max(end, start + duration);
+  }
+  const work = Math.max(end - origin - sum(gaps, (gap) => gap.duration), 0.001);
+  const pauses = gaps.filter((gap) => gap.duration > work);
+  const room = work / Math.max(8, 2 * pauses.length);
+  /** @param {number} time Never inside a pause. */
+  const drawn = (time) =>
+    time - origin - sum(pauses, (it) => (it.start < time ? it.duration - room : 0));
+  const width = Math.max(drawn(end), 0.001);
+  return {
+    length: end - origin,
+    pauses,
+    /** @param {{ start: number, duration: number }} part */
+    place: ({ start, duration }) => ({
+      "--from": `${drawn(start) / width}`,
+      "--share": `${(drawn(start + duration) - drawn(start)) / width}`,
+    }),
+    /** @param {number} share */
+    timeAt: (share) => {
+      const passed = (/** @type {number} */ start) => (share * width - drawn(start)) / room;
+      const cut = pauses.map(
+        (it) => Math.min(1, Math.max(0, passed(it.start))) * (it.duration - room),
+      );
+      return share * width + sum(cut, (time) => time);
+    },
+  };
 }
 
 /**

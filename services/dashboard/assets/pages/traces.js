@@ -18,7 +18,7 @@ export function traces(view) {
     select("service", "Service", [["", "Any"], ...SERVICES.map(choice)]),
     select("failed", "Outcome", [
       ["", "Any"],
-      ["true", "Failed"],
+      ["true", "Failed or blocked"],
     ]),
   );
   const subtitle = "Each follows one request through the services.";
@@ -31,6 +31,14 @@ export function traces(view) {
  */
 export function service(name) {
   return h("span", { class: "service", "data-service": name }, name);
+}
+
+/**
+ * Without an RPC's package.
+ * @param {string} name
+ */
+export function spanName(name) {
+  return name.replace(/^bulkhead\.\w+\.v\d+\./, "");
 }
 
 /**
@@ -49,7 +57,11 @@ function results(view) {
     const hint = "The collector keeps only recent traces, and a new one takes a moment to arrive.";
     if (!items.length) return empty("traces", "No traces match", hint);
     const rows = items.map((trace) => [
-      link(href("traces", trace.id), [trace.failed && badge("failed"), trace.name], "row-link"),
+      link(
+        href("traces", trace.id),
+        [trace.failed && badge("failed"), spanName(trace.name)],
+        "row-link",
+      ),
       h("span", "chips", trace.services.map(service)),
       idLink("sessions", trace.session),
       whole(trace.spanCount),
