@@ -46,8 +46,9 @@ struct PlainEngine {
 impl PlainEngine {
     fn start() -> Self {
         let dir = tempfile::tempdir().unwrap();
+        // In a network namespace of its own: with no bridge, it deletes any `docker0` that it finds.
         let script = r#"echo '{}' >config.json
-            dockerd --config-file config.json --data-root "$PWD/data" --exec-root "$PWD/run" --pidfile "$PWD/pid" \
+            unshare --net dockerd --config-file config.json --data-root "$PWD/data" --exec-root "$PWD/run" --pidfile "$PWD/pid" \
               --host "unix://$PWD/docker.sock" --bridge none --iptables=false --ip-forward=false --storage-driver vfs \
               --containerd-namespace bulkhead-test --containerd-plugins-namespace bulkhead-test-plugins >log 2>&1 &
             cat; kill $!; wait; rm -rf data run"#;
