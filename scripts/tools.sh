@@ -28,7 +28,7 @@ MICROMAMBA_SHA256=8761c382127e6363bd9e0a2451aa3ef90d071a79133f736e2f759a3bf13040
 DIRECTORY=$(realpath -m "$(dirname "$0")/../.tools")
 
 main() {
-    need chromium curl git openssl python3 ssh-agent:openssh-client ssh-keygen:openssh-client
+    need chromium curl git openssl python3 strace ssh-agent:openssh-client ssh-keygen:openssh-client
     [[ -s /etc/ssl/certs/ca-certificates.crt ]] || ! have apt-get || apt_install ca-certificates
     mkdir -p "$CACHE" "$DIRECTORY/bin"
     exec 9>"$CACHE/tools.lock"

@@ -2,11 +2,19 @@
 
 #![allow(clippy::unwrap_used)]
 
+mod agents;
+mod approvals;
 mod chat;
+mod clients;
 mod compose;
 mod dashboard;
+mod docs;
+mod files;
 mod grpcurl;
+mod keys;
+mod lifecycle;
 mod mesh;
 mod mistakes;
 mod sdks;
 mod sessions;
+mod telemetry;
