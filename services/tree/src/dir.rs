@@ -96,6 +96,11 @@ impl Dir {
         })
     }
 
+    pub(crate) fn has(&self, name: &str) -> bool {
+        self.look(name.as_bytes())
+            .is_ok_and(|node| node != Node::Absent)
+    }
+
     /// Opens a regular file. A pipe that has taken its place is refused, not waited for.
     pub(crate) fn file(&self, name: &[u8]) -> io::Result<File> {
         let flags = OFlags::NOFOLLOW | OFlags::NONBLOCK | OFlags::NOCTTY | OFlags::CLOEXEC;

@@ -23,14 +23,46 @@ pub(crate) fn is_compared(path: &TreePath) -> bool {
     }
 }
 
-/// The folder of the work tree from which a config has git run hooks.
-pub(crate) fn hooks_path(config: &[u8]) -> Option<TreePath> {
+/// Whether git would take a folder with these entries for a repository, whatever it is called.
+pub(crate) fn is_repository(has: impl Fn(&str) -> bool) -> bool {
+    has("HEAD") && (has("objects") || has("commondir"))
+}
+
+/// Where git keeps a work tree's own files, and those that it shares with other work trees.
+pub(crate) fn folders(work_tree: &Path) -> Vec<PathBuf> {
+    let pointer = Dir::open(work_tree).ok().and_then(|dir| pointer(&dir));
+    let own = work_tree.join(pointer.unwrap_or_else(|| ".git".into()));
+    let common = (Dir::open(&own).ok()).and_then(|dir| dir.read(b"commondir", MAX_POINTER_BYTES));
+    let common = common.map(|path| own.join(OsStr::from_bytes(path.trim_ascii())));
+    common.into_iter().chain([own]).collect()
+}
+
+/// Empty if it cannot be read.
+pub(crate) fn read_config(file: &Path) -> Vec<u8> {
+    let read = || {
+        let dir = Dir::open(file.parent()?).ok()?;
+        dir.read(file.file_name()?.as_bytes(), MAX_CONFIG_BYTES)
+    };
+    read().unwrap_or_default()
+}
+
+/// The folders from which a config has git run hooks: absolute, or relative to the work tree.
+pub(crate) fn hooks_paths(config: &[u8]) -> Vec<PathBuf> {
     let config = String::from_utf8_lossy(config);
-    let mut settings = config.lines().filter_map(|line| line.split_once('='));
-    let (_, path) = settings.rfind(|(key, _)| key.trim().eq_ignore_ascii_case("hookspath"))?;
-    TreePath::tidy(path.trim().trim_matches('"').as_bytes())
-        .ok()
-        .filter(|path| !path.is_root())
+    let named = config.lines().filter_map(|line| {
+        let (key, value) = line.split_once('=')?;
+        let key = key.rsplit(']').next()?.trim();
+        let path = match value.trim().strip_prefix('"') {
+            Some(quoted) => quoted.split('"').next()?,
+            None => value.split(['#', ';']).next()?.trim(),
+        };
+        (key.eq_ignore_ascii_case("hookspath") && !path.is_empty()).then_some(path)
+    });
+    let expand = |path: &str| match (path.strip_prefix("~/"), std::env::home_dir()) {
+        (Some(rest), Some(home)) => home.join(rest),
+        _ => path.into(),
+    };
+    named.map(expand).collect()
 }
 
 /// Where a `.git` file in `folder` says that its repository is.

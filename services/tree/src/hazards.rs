@@ -3,15 +3,19 @@
 //! The lists cover what runs on opening, entering, committing or pushing a folder. A build script
 //! or a test runs only when asked to, and is for the reader of the diff to judge.
 
+use std::collections::HashSet;
+
 use crate::{Node, Target, TreePath};
 
-pub const LEAVES: &str = "it is a link that leads out of the folder";
+const LEAVES: &str = "it is a link that leads out of the folder";
+const CHAINED: &str = "it is a link that passes through another new link";
 /// As many links as Linux follows in one path.
-const MAX_HOPS: usize = 40;
+pub(crate) const MAX_HOPS: usize = 40;
 
 /// A reason, and the names that it holds for at any depth. A folder's name covers all it holds.
 #[rustfmt::skip]
-const RUN_LATER: [(&str, &[&str]); 6] = [
+const RUN_LATER: [(&str, &[&str]); 7] = [
+    ("Bulkhead acts on it", &[".bulkhead"]),
     ("git acts on it", &[
         ".git", ".gitattributes", ".gitconfig", ".githooks", ".gitmodules", ".hg", ".husky", ".jj",
         ".lefthook", ".lefthook.yml", ".lfsconfig", ".pre-commit-config.yaml", "lefthook.yml",
@@ -47,10 +51,10 @@ const RUN_LATER: [(&str, &[&str]); 6] = [
 
 /// Why this file could run on the host later, if it could.
 pub fn runs_later(path: &TreePath) -> Option<&'static str> {
-    if path.name() == b"HEAD" {
+    let folded = path.folded();
+    if folded.rsplit('/').next() == Some("head") {
         return Some("git would take its folder for a repository");
     }
-    let folded = path.folded();
     let is_named = |pattern: &&str| match pattern.strip_prefix('*') {
         Some(ending) => folded.ends_with(ending),
         None => folded.split('/').any(|name| name == *pattern),
@@ -66,16 +70,28 @@ pub fn is_gits_own(path: &TreePath) -> bool {
     path.folded().split('/').any(|name| name == ".git")
 }
 
-/// Whether a link at `path`, within the target, could lead out of it.
+/// Why a link at `path`, within the target, could lead out of it, if it could.
 ///
 /// `..` may only come first, where it climbs real folders: after a name it could climb out of
-/// another link. Links that the target already has are traced.
-pub(crate) fn leaves(target: &Target, path: &TreePath, to: &[u8]) -> bool {
+/// another link. Links that the target already has are traced. Those that come with it, whose folded
+/// paths are `new_links`, may only be its end, where their own check covers it.
+pub(crate) fn leaves(
+    target: &Target,
+    path: &TreePath,
+    to: &[u8],
+    new_links: &HashSet<String>,
+) -> Option<&'static str> {
     let (mut link, mut to) = (path.clone(), to.to_vec());
     for _ in 0..MAX_HOPS {
         let Some(reached) = resolve(&link, &to) else {
-            return true;
+            return Some(LEAVES);
         };
+        if reached
+            .ancestors()
+            .any(|step| new_links.contains(&step.folded()))
+        {
+            return Some(CHAINED);
+        }
         let mut way: Vec<_> = reached.ancestors().collect();
         way.insert(0, reached.clone());
         let next = way.into_iter().rev().find_map(|step| {
@@ -90,16 +106,14 @@ pub(crate) fn leaves(target: &Target, path: &TreePath, to: &[u8]) -> bool {
                 _ => None,
             }
         });
-        let Some((step, onward)) = next else {
-            return false;
-        };
+        let (step, onward) = next?;
         to = [&onward, &reached.as_bytes()[step.as_bytes().len()..]].concat();
         link = step;
     }
-    true
+    Some(LEAVES)
 }
 
-pub(crate) fn resolve(link: &TreePath, to: &[u8]) -> Option<TreePath> {
+fn resolve(link: &TreePath, to: &[u8]) -> Option<TreePath> {
     if link.is_root() || to.starts_with(b"/") {
         return None;
     }

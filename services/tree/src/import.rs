@@ -54,14 +54,18 @@ impl Import {
 
     /// Sends the folder, and keeps the very bytes that were sent as the record's baseline.
     pub fn send(&self, out: &mut Sender, record: &mut Record) -> Result<Omissions> {
-        let baseline = &mut record.baseline;
+        let (baseline, mut has_history) = (&mut record.baseline, false);
         let omissions = self.choose(&mut |found, is_tracked, omissions| {
+            has_history |= git::is_inside_git(&found.entry.path);
             let omission = self.send_one(found, is_tracked, out, baseline)?;
             omissions.extend(omission.map(|omission| (found.entry.path.clone(), omission)));
             Ok(())
         })?;
         out.flush()?;
         baseline.save(false)?;
+        if has_history {
+            record.note_history()?;
+        }
         Ok(omissions)
     }
 
@@ -191,7 +195,7 @@ impl Import {
                 .map_err(|_| Error::Unsteady(path.clone()))
         };
 
-        if in_git && secrets::may_name_remotes(path) {
+        if secrets::may_name_remotes(path) && (in_git || self.is_in_repository(path)) {
             if size > MAX_SCRUBBED_BYTES {
                 return Ok(Some(Omission::Skipped("it is too large to check".into())));
             }
@@ -216,6 +220,14 @@ impl Import {
             return Ok(Some(secret(is_tracked)));
         }
         send(&found.entry, &mut start.chain(file)).map(|()| None)
+    }
+
+    /// For a folder of git's that is not called `.git`.
+    fn is_in_repository(&self, path: &TreePath) -> bool {
+        path.ancestors().chain([TreePath::ROOT]).any(|above| {
+            let dir = Dir::open(&self.folder.join(above.as_path()));
+            dir.is_ok_and(|dir| git::is_repository(|name| dir.has(name)))
+        })
     }
 
     fn includes(&self, path: &TreePath) -> bool {

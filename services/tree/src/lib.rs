@@ -22,6 +22,7 @@ mod secrets;
 mod store;
 mod stream;
 mod walk;
+mod wiring;
 mod write;
 
 pub use compare::compare;
@@ -33,7 +34,7 @@ pub use record::{Change, Changes, Record};
 pub use store::{Blob, Kind};
 pub use stream::{Entry, HEARTBEAT, Node, Parts, Receiver, Sender};
 pub use walk::send_tree;
-pub use write::{Target, Written, write_tree};
+pub use write::{Target, Written, write_to_host, write_tree};
 
 /// How many entries one tree or stream may have.
 pub const MAX_ENTRIES: usize = 1_000_000;

@@ -92,7 +92,11 @@ impl<'a> Patch<'a> {
         let (old_id, new_id) = (object_id(self.old, old)?, object_id(self.new, new)?);
         writeln!(out, "index {old_id}..{new_id}{same_mode}")?;
 
-        let Some((before, after)) = text(self.old, old)?.zip(text(self.new, new)?) else {
+        let before = text(self.old, old)?.filter(|text| !text.contains(&0));
+        // One NUL must not hide an edit to a text file from a person.
+        let was_text = !self.binary && old.is_some();
+        let after = text(self.new, new)?.filter(|text| was_text || !text.contains(&0));
+        let Some((before, after)) = before.zip(after) else {
             stat.binary = true;
             let [from, to] = [old, new].map(|blob| blob.map_or(0, |blob| blob.size));
             if !self.binary {
@@ -164,7 +168,7 @@ pub fn mode(blob: Blob) -> &'static str {
     }
 }
 
-/// `None` for a binary file.
+/// `None` for a file that is too long to show.
 fn text(store: &Store, blob: Option<Blob>) -> io::Result<Option<Vec<u8>>> {
     let mut text = Vec::new();
     match blob {
@@ -173,7 +177,7 @@ fn text(store: &Store, blob: Option<Blob>) -> io::Result<Option<Vec<u8>>> {
         None => {}
     }
     let lines = text.iter().filter(|&&byte| byte == b'\n').count();
-    Ok((!text.contains(&0) && lines <= MAX_TEXT_LINES).then_some(text))
+    Ok((lines <= MAX_TEXT_LINES).then_some(text))
 }
 
 /// Git checks these before and after it applies a binary patch.

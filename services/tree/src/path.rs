@@ -90,13 +90,17 @@ impl TreePath {
 
     /// The spelling under which a disk that ignores case would file it.
     pub(crate) fn folded(&self) -> String {
-        let is_ignorable = |c: &char| {
-            matches!(c, '\u{200c}'..='\u{200f}' | '\u{202a}'..='\u{202e}'
-                | '\u{206a}'..='\u{206f}' | '\u{feff}')
-        };
-        let text = self.to_string().to_uppercase().to_lowercase();
-        text.chars().filter(|c| !is_ignorable(c)).collect()
+        fold(&self.to_string())
     }
+}
+
+pub(crate) fn fold(text: &str) -> String {
+    let is_ignorable = |c: &char| {
+        matches!(c, '\u{200c}'..='\u{200f}' | '\u{202a}'..='\u{202e}'
+            | '\u{206a}'..='\u{206f}' | '\u{feff}')
+    };
+    let text = text.to_uppercase().to_lowercase();
+    text.chars().filter(|c| !is_ignorable(c)).collect()
 }
 
 impl Ord for TreePath {

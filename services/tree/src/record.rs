@@ -5,8 +5,9 @@
 //! | `folder` | the folder's path; written once the copy is complete |
 //! | `baseline/` | what went in, moved on by each apply |
 //! | `latest/` | what differed when the workspace was last compared |
-//! | `reviewed` | an index of the changes last shown |
-//! | `held` | the part of those that the last apply left |
+//! | `history` | nothing; it is there if git's history went in |
+//! | `reviewed` | an index of the changes last listed, less any applied since |
+//! | `shown` | the same, of those whose content a person was last shown |
 //! | `journal` | an apply in progress |
 
 use std::ffi::OsString;
@@ -50,6 +51,8 @@ impl Changes {
 }
 
 impl Record {
+    /// `path` is `HOME/workspaces/ID`.
+    ///
     /// Makes it if need be. Fails with `WouldBlock` if another process has it open.
     pub fn open(path: &Path) -> Result<Self> {
         let lock = || {
@@ -72,6 +75,20 @@ impl Record {
 
     pub fn complete(&self, folder: &Path) -> Result<()> {
         store::replace(&self.path.join("folder"), folder.as_os_str().as_bytes())
+    }
+
+    /// The record and the two folders above it, any of which may be a link.
+    pub(crate) fn home(&self) -> Vec<&Path> {
+        self.path.ancestors().take(3).collect()
+    }
+
+    pub(crate) fn note_history(&self) -> Result<()> {
+        store::replace(&self.path.join("history"), b"")
+    }
+
+    /// Whether the workspace may hold commits or stashes, which no comparison sees.
+    pub fn has_history(&self) -> bool {
+        self.path.join("history").exists()
     }
 
     pub fn erase(self) -> Result<()> {
@@ -124,21 +141,21 @@ impl Record {
         index_of(changes.list.iter()).save(&self.path.join("reviewed"))
     }
 
-    pub fn is_reviewed(&self) -> bool {
-        self.path.join("reviewed").exists()
+    /// A person has had the content before them, and not only a list.
+    pub fn mark_shown(&self, changes: &Changes) -> Result<()> {
+        index_of(changes.list.iter()).save(&self.path.join("shown"))
     }
 
-    /// The paths that are not as they were last shown. An apply uses a review up, but for the
-    /// changes that it left: those count for as long as they are among the `chosen`.
-    pub fn unreviewed(&self, changes: &Changes, chosen: &[&Change]) -> Result<Vec<TreePath>> {
+    pub fn is_shown(&self, changes: &Changes) -> Result<bool> {
+        let shown = Index::load(&self.path.join("shown"))?.unwrap_or_default();
+        let mut list = changes.list.iter();
+        Ok(list.all(|change| shown.files.get(&change.path) == Some(&change.new)))
+    }
+
+    /// The paths that are not as they were last reviewed. None, if there has never been a review.
+    pub fn unreviewed(&self, changes: &Changes) -> Result<Vec<TreePath>> {
         let Some(seen) = Index::load(&self.path.join("reviewed"))? else {
-            let held = Index::load(&self.path.join("held"))?.unwrap_or_default();
-            let differs = |c: &&&Change| held.files.get(&c.path).is_some_and(|seen| *seen != c.new);
-            return Ok(chosen
-                .iter()
-                .filter(differs)
-                .map(|c| c.path.clone())
-                .collect());
+            return Ok(Vec::new());
         };
         let now = index_of(changes.list.iter());
         let paths = seen.files.keys().chain(now.files.keys());
@@ -153,13 +170,15 @@ impl Record {
             self.baseline.adopt(&change.path, &changes.store)?;
         }
         self.baseline.save(false)?;
-        let reviewed = self.path.join("reviewed");
-        if let Some(mut seen) = Index::load(&reviewed)? {
-            seen.files
-                .retain(|path, blob| self.baseline.get(path) != *blob);
-            seen.save(&self.path.join("held"))?;
+        for file in ["reviewed", "shown"].map(|name| self.path.join(name)) {
+            if let Some(mut seen) = Index::load(&file)? {
+                for change in applied {
+                    seen.files.remove(&change.path);
+                }
+                seen.save(&file)?;
+            }
         }
-        unless_absent(fs::remove_file(reviewed))
+        Ok(())
     }
 }
 

@@ -2,12 +2,14 @@
 
 use std::fs::File;
 use std::io::{self, Write};
+use std::path::Path;
 use std::time::{Duration, UNIX_EPOCH};
 
 use rustix::fs::{fchmod, renameat, symlinkat};
 
 use crate::dir::mode;
 use crate::error::At;
+use crate::wiring::{IN_HOME, Wiring};
 use crate::{Dir, Entry, Error, Node, Receiver, Result, TreePath, hazards};
 
 pub struct Target<'a> {
@@ -23,7 +25,7 @@ pub struct Written {
     pub files: u64,
     pub bytes: u64,
     pub skipped: Vec<(TreePath, String)>,
-    /// Files that tools on the host would run.
+    /// The file that was asked for by name, if tools on the host would run it.
     pub hazardous: Vec<TreePath>,
 }
 
@@ -40,11 +42,48 @@ impl Target<'_> {
 /// A file is written whole or not at all. A link in its way is replaced, and a link above it is an
 /// error: neither is followed.
 pub fn write_tree(target: &Target, from: &mut Receiver) -> Result<Written> {
-    let mut written = Written::default();
+    write(target, None, from)
+}
+
+/// As [`write_tree`], to `path` in a folder of the user's. It skips what would land in the
+/// deployment's home, and any file that would run later unless that is all that was asked for.
+pub fn write_to_host(
+    folder: &Path,
+    path: TreePath,
+    home: &Path,
+    from: &mut Receiver,
+) -> Result<Written> {
+    let target = Target {
+        root: &Dir::open(folder).at(&TreePath::ROOT)?,
+        path,
+        on_host: true,
+    };
+    write(&target, Some(Wiring::read(folder, &[home], None)?), from)
+}
+
+fn write(target: &Target, mut wiring: Option<Wiring>, from: &mut Receiver) -> Result<Written> {
+    let (mut written, mut links) = (Written::default(), Vec::new());
     // The last folder written in, as the next entry is most often beside the last.
     let mut open = (TreePath::ROOT, target.root.descend(&TreePath::ROOT)?);
     while let Some(Entry { path: inner, node }) = from.entry()? {
         let path = target.path.join(inner.as_bytes())?;
+        if let Some(wiring) = &mut wiring {
+            let is_folder = matches!(node, Node::Directory { .. });
+            let refusal = match wiring.runs_later(target.root, &path) {
+                _ if wiring.is_in_home(&path) => Some(IN_HOME),
+                // A folder is still made if anything is written in it.
+                Some(_) if is_folder => continue,
+                Some(_) if inner.is_root() => {
+                    written.hazardous.push(path.clone());
+                    None
+                }
+                why => why,
+            };
+            if let Some(why) = refusal {
+                written.skipped.push((inner, why.into()));
+                continue;
+            }
+        }
         if open.0 != path.parent() {
             open = (path.parent(), target.root.make_all(&path.parent())?);
         }
@@ -77,8 +116,8 @@ pub fn write_tree(target: &Target, from: &mut Receiver) -> Result<Written> {
                 })?;
                 written.bytes += size;
             }
-            Node::Link(to) if target.on_host && hazards::leaves(target, &inner, &to) => {
-                written.skipped.push((inner, hazards::LEAVES.into()));
+            Node::Link(to) if target.on_host => {
+                links.push((inner, to));
                 continue;
             }
             Node::Link(to) => place(dir, &path, |name| Ok(symlinkat(&to, dir, name)?), Ok)?,
@@ -89,11 +128,29 @@ pub fn write_tree(target: &Target, from: &mut Receiver) -> Result<Written> {
             Node::Absent => continue,
         }
         written.files += 1;
-        if target.on_host && hazards::runs_later(&path).is_some() {
-            written.hazardous.push(path);
-        }
     }
+    place_links(target, &links, &mut written)?;
     Ok(written)
+}
+
+/// On the host links go last, as one can be judged only beside the others.
+fn place_links(
+    target: &Target,
+    links: &[(TreePath, Vec<u8>)],
+    written: &mut Written,
+) -> Result<()> {
+    let new_links = links.iter().map(|(inner, _)| inner.folded()).collect();
+    for (inner, to) in links {
+        if let Some(why) = hazards::leaves(target, inner, to, &new_links) {
+            written.skipped.push((inner.clone(), why.into()));
+            continue;
+        }
+        let path = target.path.join(inner.as_bytes())?;
+        let dir = target.root.descend(&path.parent())?;
+        place(&dir, &path, |name| Ok(symlinkat(to, &dir, name)?), Ok)?;
+        written.files += 1;
+    }
+    Ok(())
 }
 
 /// Makes an entry under its name or, if that is taken, beside it and then renames it.

@@ -151,6 +151,9 @@ fn apply_refuses_what_was_not_reviewed_and_what_the_user_changed() {
     project.bulkhead(&["apply", &id[..6], "--skip", "b"]).ok();
 
     project.exec(id, "echo 3 > a");
+    project
+        .bulkhead(&["apply", "--skip", "b"])
+        .fails(&["has changed", "bulkhead diff"]);
     let answer = |keys, status| {
         let mut terminal = Terminal::run(demo(), &["apply", id, "--overwrite", "b"]);
         terminal
@@ -161,10 +164,27 @@ fn apply_refuses_what_was_not_reviewed_and_what_the_user_changed() {
     };
     answer("n\n", 1);
     assert_eq!(project.sh("cat b"), "mine");
+    project.exec(id, r"printf '3\0\n' > a");
+    project.bulkhead(&["diff", "--stat"]).ok();
+    answer("n\n", 1);
     project.exec(id, "echo 33 > a");
     answer("y\n", 0);
     assert_eq!(project.sh("cat a b"), "33\n1");
     project.bulkhead(&["session", "rm", id]).ok();
+}
+
+#[test]
+fn rm_deletes_an_unchanged_session_unless_it_may_hold_commits() {
+    let project = Project::new("disk", "runsc", "touch a");
+    project.run(&["--rm"], "true").ok();
+    project.bulkhead(&["diff"]).fails(&["no session came"]);
+
+    project.sh("git init -q");
+    let ran = project.run(&["--rm"], "touch .git/refs/stash").run();
+    assert!(ran.stderr.contains("commits or stashes"), "{}", ran.stderr);
+    let (id, paths) = project.changed();
+    assert!(paths.is_empty());
+    project.bulkhead(&["session", "rm", &id]).ok();
 }
 
 #[test]

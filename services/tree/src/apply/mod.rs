@@ -2,16 +2,16 @@
 
 mod transaction;
 
-use std::collections::{BTreeSet, HashMap};
+use std::collections::{BTreeSet, HashMap, HashSet};
 
 use crate::error::At;
 use crate::walk::walk;
+use crate::wiring::{IN_HOME, Wiring};
 use crate::{
     Blob, Change, Changes, Dir, Error, Kind, Node, Record, Result, Target, TreePath, hazards,
 };
 pub use transaction::recover;
 
-const WIRED: &str = "a link or git's `hooksPath` makes tools act on it";
 const CASE_TWIN: &str = "its name differs from another only by case";
 
 /// The paths that the user has named.
@@ -56,14 +56,25 @@ impl<'a> Plan<'a> {
             conflicts: Vec::new(),
         };
         let twins = case_twins(record, changes);
-        let wired = wired_paths(record)?;
+        let folder = Record::folder_of(&record.path).unwrap_or_default();
+        let versions = Some((&record.baseline, &changes.store));
+        let mut wiring = Wiring::read(&folder, &record.home(), versions)?;
+        let links = changes
+            .list
+            .iter()
+            .filter(|change| new_link(change).is_some());
+        let links = links.map(|change| change.path.folded()).collect();
         for change in &changes.list {
             if choices.skip.iter().any(|skip| change.path.is_within(skip)) {
                 continue;
             }
+            if wiring.is_in_home(&change.path) {
+                plan.held.push((change, IN_HOME));
+                continue;
+            }
             let twin = twins.contains(&change.path).then_some(CASE_TWIN);
-            let is_wired = wired.iter().any(|path| change.path.is_within(path));
-            match plan.hazard(change)?.or(is_wired.then_some(WIRED)).or(twin) {
+            let runs_later = wiring.runs_later(&plan.folder, &change.path);
+            match plan.leaves(change, &links)?.or(runs_later).or(twin) {
                 Some(why) if !choices.allow.contains(&change.path) => plan.held.push((change, why)),
                 _ => plan.chosen.push(change),
             }
@@ -89,18 +100,17 @@ impl<'a> Plan<'a> {
         record.advance(self.changes, &self.chosen)
     }
 
-    fn hazard(&self, change: &Change) -> Result<Option<&'static str>> {
-        if let Some(link) = change.new.filter(|blob| blob.kind == Kind::Link) {
-            let target = Target {
-                root: &self.folder,
-                path: TreePath::ROOT,
-                on_host: true,
-            };
-            if hazards::leaves(&target, &change.path, &self.changes.store.read(&link)?) {
-                return Ok(Some(hazards::LEAVES));
-            }
-        }
-        Ok(hazards::runs_later(&change.path))
+    fn leaves(&self, change: &Change, new_links: &HashSet<String>) -> Result<Option<&'static str>> {
+        let Some(link) = new_link(change) else {
+            return Ok(None);
+        };
+        let target = Target {
+            root: &self.folder,
+            path: TreePath::ROOT,
+            on_host: true,
+        };
+        let to = self.changes.store.read(&link)?;
+        Ok(hazards::leaves(&target, &change.path, &to, new_links))
     }
 
     fn add_step(
@@ -154,6 +164,10 @@ impl<'a> Plan<'a> {
     }
 }
 
+fn new_link(change: &Change) -> Option<Blob> {
+    change.new.filter(|blob| blob.kind == Kind::Link)
+}
+
 fn open_folder(record: &Record) -> Result<Dir> {
     let folder = Record::folder_of(&record.path).unwrap_or_default();
     Dir::open(&folder).map_err(|cause| {
@@ -170,24 +184,6 @@ fn holds_others(parent: &Dir, path: &TreePath, deleted: &BTreeSet<&TreePath>) ->
         Ok(!holds)
     })?;
     Ok(holds)
-}
-
-/// Where the folder's own links and settings send a tool that looks for something to run, as in
-/// `.git/hooks/pre-commit -> ../../scripts/check`.
-fn wired_paths(record: &Record) -> Result<Vec<TreePath>> {
-    let mut wired = Vec::new();
-    for (path, blob) in &record.baseline.index.files {
-        match blob {
-            Some(link) if link.kind == Kind::Link && hazards::runs_later(path).is_some() => {
-                wired.extend(hazards::resolve(path, &record.baseline.read(link)?));
-            }
-            Some(config) if path.as_bytes() == b".git/config" => {
-                wired.extend(crate::git::hooks_path(&record.baseline.read(config)?));
-            }
-            _ => {}
-        }
-    }
-    Ok(wired)
 }
 
 /// The new paths that a disk which ignores case would take for another file.

@@ -72,6 +72,11 @@ pub fn recover(record: &Record) -> Result<bool> {
         bytes => bytes.and_then(|bytes| Ok(Journal::decode(&bytes[..])?)),
     };
     let mut journal = journal.map_err(Error::Record)?;
+    let suffix = journal.stage.strip_prefix(".bulkhead-apply-");
+    if !suffix.is_some_and(|suffix| suffix.bytes().all(|byte| byte.is_ascii_hexdigit())) {
+        let message = format!("no apply wrote {}; delete it and try again", file.display());
+        return Err(Error::Record(io::Error::other(message)));
+    }
     let unfinished = journal.renaming;
     let folder = Record::folder_of(&record.path).unwrap_or_default();
     let stage = folder.join(&journal.stage);

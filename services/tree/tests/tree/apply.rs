@@ -158,18 +158,56 @@ fn a_review_covers_only_what_was_shown() {
     rig.record.mark_reviewed(&changes).unwrap();
     let changes = rig.work("echo 2 > a; rm b; touch c");
     assert_eq!(
-        rig.record.unreviewed(&changes, &[]).unwrap(),
+        rig.record.unreviewed(&changes).unwrap(),
         paths(&["a", "b", "c"])
     );
 
     rig.record.mark_reviewed(&changes).unwrap();
     rig.plan(&changes).carry_out(&mut rig.record).unwrap();
-    let changes = rig.work("echo 3 | tee a .envrc");
-    let all: Vec<_> = changes.list.iter().collect();
+    assert_eq!(rig.record.unreviewed(&rig.work("")).unwrap(), []);
+    let changes = rig.work("echo 3 | tee a .envrc new");
     assert_eq!(
-        rig.record.unreviewed(&changes, &all).unwrap(),
-        paths(&[".envrc"])
+        rig.record.unreviewed(&changes).unwrap(),
+        paths(&[".envrc", "a", "new"])
     );
+}
+
+#[test]
+fn without_a_review_every_apply_may_go_ahead() {
+    let mut rig = Rig::new("");
+    let changes = rig.work("echo 1 | tee a .envrc");
+    rig.plan(&changes).carry_out(&mut rig.record).unwrap();
+    let changes = rig.work("echo 2 | tee a .envrc");
+    assert_eq!(rig.record.unreviewed(&changes).unwrap(), []);
+}
+
+#[test]
+fn a_list_of_changes_does_not_count_as_their_content() {
+    let rig = Rig::new("");
+    let changes = rig.work("echo 1 > a");
+    rig.record.mark_reviewed(&changes).unwrap();
+    assert!(!rig.record.is_shown(&changes).unwrap());
+    rig.record.mark_shown(&changes).unwrap();
+    assert!(rig.record.is_shown(&changes).unwrap());
+    assert!(!rig.record.is_shown(&rig.work("echo 2 > a")).unwrap());
+}
+
+#[test]
+fn a_journal_that_names_another_folder_as_its_stage_is_refused() {
+    let rig = Rig::new("mkdir .bulkhead-apply-0");
+    let canary = rig.top.path().join("canary");
+    for stage in [
+        canary.to_str().unwrap(),
+        "../canary",
+        ".bulkhead-apply-0/../../canary",
+        "",
+    ] {
+        let journal = [&[0x0a, stage.len() as u8], stage.as_bytes()].concat();
+        fs::write(rig.top.path().join(RECORD).join("journal"), journal).unwrap();
+        let error = recover(&rig.record).unwrap_err().to_string();
+        assert!(error.contains("no apply wrote"), "{error}");
+        rig.assert_canary_lives();
+    }
 }
 
 /// Runs itself under `strace`, which kills it or fills its disk at each system call in turn.
@@ -199,7 +237,7 @@ fn an_apply_that_is_killed_or_runs_out_of_disk_leaves_all_or_nothing() {
                 ..
             } = rig;
             drop(record);
-            let path = top.path().join("record");
+            let path = top.path().join(RECORD);
             let ran = Command::new("strace")
                 .args([
                     "-fqq",

@@ -61,7 +61,7 @@ fn likely_secrets_are_left_out_and_named() {
     assert_eq!(
         sh(
             &rig.workspace,
-            "ls -A | xargs; grep -r SECRET . ../record || git config remote.origin.url; git config remote.ssh.url"
+            "ls -A | xargs; grep -r SECRET . ../home || git config remote.origin.url; git config remote.ssh.url"
         ),
         ".env.example .env.test .git .gitignore\nhttps://git.test/r\nssh://git@git.test/r"
     );
@@ -105,4 +105,24 @@ fn a_submodule_keeps_its_history_and_a_stray_git_file_is_named() {
     let seen = "git status -s; git -C lib log --format=%s; ls -A stray";
     assert_eq!(sh(&rig.workspace, seen), "inner");
     assert_eq!(rig.omissions[0].0.to_string(), "stray/.git");
+}
+
+#[test]
+fn a_git_folder_of_another_name_goes_in_without_its_logins() {
+    let rig = Rig::new(
+        "git init -q --separate-git-dir=.bare; git remote add origin https://me:SECRET@git.test/r",
+    );
+    let seen = "grep -r SECRET . || git config -f .bare/config remote.origin.url";
+    assert_eq!(sh(&rig.workspace, seen), "https://git.test/r");
+}
+
+#[test]
+fn the_record_knows_whether_history_went_in() {
+    for (script, expected) in [
+        ("touch a", false),
+        ("git init -q", true),
+        ("git init -q sub", true),
+    ] {
+        assert_eq!(Rig::new(script).record.has_history(), expected, "{script}");
+    }
 }

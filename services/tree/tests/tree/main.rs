@@ -5,3 +5,4 @@ mod import;
 mod patch;
 mod rig;
 mod streams;
+mod wiring;

@@ -2,6 +2,8 @@
 
 use std::fs;
 
+use bulkhead_tree::patch::Patch;
+
 use crate::rig::*;
 
 pub const BEFORE: &str = r#"mkdir folder-to-file; seq 100 > long; printf 'no newline' > bare; : > empty
@@ -64,4 +66,19 @@ fn a_change_that_keeps_size_and_time_is_seen_and_so_is_one_that_is_newly_ignored
     let rig = Rig::new("echo 1 > a; mkdir d; echo 1 > d/b");
     let changes = rig.work("echo 2 | tee a d/b; touch -r ../folder/a a; echo '*' > .gitignore");
     assert_eq!(names(&changes.list), ["a", "d/b"]);
+}
+
+#[test]
+fn a_nul_does_not_hide_an_edit_to_a_text_file_from_a_person() {
+    let rig = Rig::new("echo fine > script");
+    let changes = rig.work(r"printf 'evil\n#\0\n' | tee -a script > blob");
+    let (mut patch, mut text) = (Patch::new(&rig.record, &changes), Vec::new());
+    patch.binary = false;
+    let stats = changes
+        .list
+        .iter()
+        .map(|change| patch.write(change, &mut text).unwrap().binary);
+    assert_eq!(stats.collect::<Vec<_>>(), [true, false]);
+    assert!(text.ends_with(b" fine\n+evil\n+#\0\n"));
+    git_apply(&rig, "");
 }

@@ -9,6 +9,9 @@ use bulkhead_tree::apply::{Choices, Plan};
 use bulkhead_tree::patch::Patch;
 use bulkhead_tree::*;
 
+/// Below the top. A script can move the home by making `../home` a link.
+pub const RECORD: &str = "home/workspaces/id";
+
 pub struct Rig {
     pub top: tempfile::TempDir,
     pub folder: PathBuf,
@@ -32,7 +35,7 @@ impl Rig {
         );
         let (folder, workspace) = (root.join("folder"), root.join("workspace"));
         sh(&folder, script);
-        let mut record = Record::open(&root.join("record")).unwrap();
+        let mut record = Record::open(&root.join(RECORD)).unwrap();
         let import = Import {
             folder: folder.clone(),
             include: paths(include),

@@ -29,15 +29,8 @@ fn link(path: &str) -> FilePart {
 }
 
 fn write(rig: &Rig, mut from: Receiver) -> Result<Written> {
-    let root = &Dir::open(&rig.folder).unwrap();
-    write_tree(
-        &Target {
-            root,
-            path: TreePath::ROOT,
-            on_host: true,
-        },
-        &mut from,
-    )
+    let home = rig.top.path().join("home");
+    write_to_host(&rig.folder, TreePath::ROOT, &home, &mut from)
 }
 
 #[test]

@@ -48,7 +48,7 @@ impl Apply {
             skip: named(&work, &self.skip, TreePath::is_within)?,
         };
         let plan = Plan::new(&work.record, &work.changes, &choices)?;
-        let unreviewed = work.record.unreviewed(&work.changes, &plan.chosen)?;
+        let unreviewed = work.record.unreviewed(&work.changes)?;
         let asks = terminal::can_prompt() && !plan.chosen.is_empty();
 
         list(
@@ -66,10 +66,11 @@ impl Apply {
              session's with `--overwrite PATH`"
         );
         if asks {
-            if !unreviewed.is_empty() || !work.record.is_reviewed() {
+            if !work.record.is_shown(&work.changes)? {
                 show(&work, work.changes.list.iter(), to_stderr)?;
-                work.record.mark_reviewed(&work.changes)?;
+                work.record.mark_shown(&work.changes)?;
             }
+            work.record.mark_reviewed(&work.changes)?;
             summarize(&work)?.note();
         }
         list(

@@ -125,14 +125,20 @@ impl Source {
         Ok(())
     }
 
-    /// Once the command has ended. The session is deleted only if asked, and only if it is unchanged.
+    /// Once the command has ended. The session is deleted only if asked, and only if it is known
+    /// to be unchanged.
     pub async fn finish(&self, client: &Client, session: &pb::Session, remove: bool) -> Result<()> {
         let id: SessionId = session.id.parse()?;
         let is_scratch = session.workspace() != pb::Workspace::Disk;
         if is_scratch || remove {
-            let Work { changes, .. } = Work::of(&self.home, client, id.clone()).await?;
+            let Work {
+                changes, record, ..
+            } = Work::of(&self.home, client, id.clone()).await?;
+            let has_history = record.has_history();
+            // Its lock would keep it from being erased.
+            drop(record);
             let is_whole = changes.skipped().is_empty();
-            if changes.list.is_empty() && is_whole && remove {
+            if changes.list.is_empty() && is_whole && !has_history && remove {
                 return self.discard(client, &id).await;
             }
             if is_whole || !is_scratch {
@@ -141,10 +147,14 @@ impl Source {
                 output::note(format!("Session {id} is left running, for `bulkhead cp`."));
             }
             if remove {
-                let count = files(changes.list.len());
-                output::note(format!(
-                    "Session {id} is kept despite --rm: it changed {count}."
-                ));
+                let why = match changes.list.len() {
+                    0 if has_history => {
+                        "it may have commits or stashes, which no diff shows".into()
+                    }
+                    0 => "some of it could not be compared".into(),
+                    count => format!("it changed {}", files(count)),
+                };
+                output::note(format!("Session {id} is kept despite --rm: {why}."));
             }
         }
         Self::say_what_next(&id);

@@ -6,7 +6,7 @@ use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result, bail, ensure};
 use bulkhead_proto::gateway::v1 as pb;
-use bulkhead_tree::{Dir, Target, TreePath, send_tree, write_tree};
+use bulkhead_tree::{Dir, TreePath, send_tree, write_to_host};
 use serde_json::json;
 
 use super::{list, transfer};
@@ -24,7 +24,8 @@ Examples:
   bulkhead cp 3fa9:build/. out
 
 A session's PATH is relative to its workspace, or absolute. If DST is a folder the copy goes inside
-it. A SRC that ends in /. stands for what that folder holds. Links are copied, never followed.")]
+it. A SRC that ends in /. stands for what that folder holds. Links are copied, never followed.
+Files that tools here would run, such as git's hooks, come out only when SRC names them.")]
 pub struct Cp {
     /// A path here, or ID:PATH
     src: OsString,
@@ -45,7 +46,7 @@ impl Cp {
         let session = session::get(&client, &id.session(&client).await?).await?;
         match inward {
             true => copy_in(&client, &session, &self.src, path).await?,
-            false => copy_out(&client, &session, path, &self.dst).await?,
+            false => copy_out(app, &client, &session, path, &self.dst).await?,
         }
         if app.json {
             let (src, dst) = (self.src.to_string_lossy(), self.dst.to_string_lossy());
@@ -71,7 +72,10 @@ async fn copy_in(client: &Client, session: &pb::Session, src: &OsStr, dst: &[u8]
             Dir::open(src.as_ref()).with_context(cannot)?,
             TreePath::ROOT,
         ),
-        false => beside(src.as_ref())?,
+        false => {
+            let (parent, name) = beside(src.as_ref())?;
+            (Dir::open(&parent).with_context(cannot)?, name)
+        }
     };
     let name = name_of(src.as_bytes()).to_vec();
     let (path_there, name) = match dst.ends_with(b"/") {
@@ -90,12 +94,17 @@ async fn copy_in(client: &Client, session: &pb::Session, src: &OsStr, dst: &[u8]
     report_skipped(&skipped.await?)
 }
 
-async fn copy_out(client: &Client, session: &pb::Session, src: &[u8], dst: &OsStr) -> Result<()> {
+async fn copy_out(
+    app: &App,
+    client: &Client,
+    session: &pb::Session,
+    src: &[u8],
+    dst: &OsStr,
+) -> Result<()> {
     // The name is the one that the user typed. The sandbox has no say in it.
     let (root, path) = if dst.as_bytes().ends_with(b"/") || Path::new(dst).is_dir() {
-        let root = Dir::open(dst.as_ref());
-        let root = root.with_context(|| format!("cannot copy into {}", dst.display()))?;
-        (root, TreePath::parse(name_of(src))?)
+        Dir::open(dst.as_ref()).with_context(|| format!("cannot copy into {}", dst.display()))?;
+        (PathBuf::from(dst), TreePath::parse(name_of(src))?)
     } else {
         beside(dst.as_ref())?
     };
@@ -106,15 +115,9 @@ async fn copy_out(client: &Client, session: &pb::Session, src: &[u8], dst: &OsSt
         .disk_bytes
         .saturating_mul(4);
     let id = session.id.parse()?;
+    let home = app.home.root().to_path_buf();
     let copying = transfer::read(client, &id, src.to_vec(), max_bytes, move |from| {
-        write_tree(
-            &Target {
-                root: &root,
-                path,
-                on_host: true,
-            },
-            from,
-        )
+        write_to_host(&root, path, &home, from)
     });
     let written = output::with_progress("Copying", copying).await?;
     list(
@@ -153,14 +156,14 @@ fn name_of(source: &[u8]) -> &[u8] {
 }
 
 /// The folder that holds a path, and its name in there.
-fn beside(path: &Path) -> Result<(Dir, TreePath)> {
+fn beside(path: &Path) -> Result<(PathBuf, TreePath)> {
     let parent = path
         .parent()
         .filter(|parent| !parent.as_os_str().is_empty());
     let parent = parent.map_or_else(|| PathBuf::from("."), PathBuf::from);
-    let dir = Dir::open(&parent).with_context(|| format!("cannot use {}", parent.display()))?;
+    Dir::open(&parent).with_context(|| format!("cannot use {}", parent.display()))?;
     let name = path
         .file_name()
         .with_context(|| format!("there is no {}", path.display()))?;
-    Ok((dir, TreePath::parse(name.as_bytes())?))
+    Ok((parent, TreePath::parse(name.as_bytes())?))
 }

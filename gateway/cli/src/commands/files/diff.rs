@@ -45,7 +45,8 @@ impl Diff {
             return summarize(&work)?.print();
         }
         if io::stdout().is_terminal() {
-            return show(&work, work.changes.list.iter(), Text::print);
+            show(&work, work.changes.list.iter(), Text::print)?;
+            return Ok(work.record.mark_shown(&work.changes)?);
         }
         // Git refuses a whole patch for one path in `.git`, so those go to stderr.
         let changes = work.changes.list.iter();
