@@ -7,9 +7,10 @@ OUT = $(TARGET_DIR)/$(shell rustc --print host-tuple)/$(patsubst dev,debug,$(PRO
 BINARIES := bulkhead $(addprefix bulkhead-,collector dashboard demo-model egress-proxy gateway guest init isolator keyvault probe redteam)
 DOCKER_SOCKET := $(or $(patsubst unix://%,%,$(DOCKER_HOST)),/var/run/docker.sock)
 
-# Rust that is built apart from the workspace.
+# Linked by libFuzzer, so only `lint` and `fuzz` touch that crate.
+WORKSPACE := --locked --workspace --exclude bulkhead-fuzz
+# Built by the guest's build script, which clippy and rustfmt do not follow.
 PRELOAD := isolator/guest/preload/statx.rs
-FUZZ := egress-proxy/model/fuzz
 
 # Tests have a build of their own, so that they leave `bin` alone.
 TEST_BIN := $(abspath $(TARGET_DIR))/test-bin
@@ -22,7 +23,7 @@ export PATH := $(CURDIR)/.tools/bin:$(PATH)
 
 ## Static binaries, in bin/.
 build:
-	$(CARGO) build --locked --workspace --profile $(PROFILE) $(if $(filter dev,$(PROFILE)),--all-targets)
+	$(CARGO) build $(WORKSPACE) --profile $(PROFILE) $(if $(filter dev,$(PROFILE)),--all-targets)
 	@install -d $(BIN)
 	@install -s $(addprefix $(OUT)/,$(BINARIES)) $(BIN)
 	@echo "docker:x:$$(stat -Lc %g $(DOCKER_SOCKET) 2>/dev/null || echo 0):" >$(BIN)/group
@@ -36,7 +37,9 @@ gvisor:
 	scripts/gvisor.sh
 
 ## Every check. It gets its own tools and images, and gVisor.
-test: lint test-rust test-demo test-redteam
+test: tools gvisor
+	scripts/test-images.sh & images=$$!; $(MAKE) lint; status=$$?; wait $$images && exit $$status
+	$(MAKE) test-rust test-demo test-redteam
 
 ## Ten minutes of each fuzz target. It is not part of `test`.
 fuzz:
@@ -48,11 +51,9 @@ tools:
 lint: tools
 	$(CARGO) fmt --all --check
 	$(CARGO) clippy --locked --workspace --all-targets -- --deny warnings
-	rustfmt --check --edition 2024 $(PRELOAD) $(FUZZ)/fuzz_targets/*.rs
+	rustfmt --check --edition 2024 $(PRELOAD)
 	clippy-driver --edition 2024 --crate-type cdylib -Cpanic=abort --emit metadata --out-dir $(TARGET_DIR) \
 		--deny warnings $(PRELOAD)
-	cp Cargo.lock $(FUZZ)
-	$(CARGO) clippy --manifest-path $(FUZZ)/Cargo.toml --target-dir $(TARGET_DIR) -- --deny warnings
 	buf lint proto
 	buf format --diff --exit-code proto
 	shellcheck --external-sources $$(git ls-files '*.sh' .ci/run)
@@ -67,7 +68,7 @@ test-build: tools gvisor
 
 # The end-to-end tests' shared deployments are removed after they exit, under this lock.
 test-rust: test-build
-	BULKHEAD_BIN=$(TEST_BIN) $(CARGO) test --locked --workspace --all-targets --no-fail-fast; \
+	BULKHEAD_BIN=$(TEST_BIN) $(CARGO) test $(WORKSPACE) --all-targets --no-fail-fast; \
 	status=$$?; flock $(TEST_BIN)/cleanup.lock true; exit $$status
 
 test-demo: test-build

@@ -6,9 +6,8 @@ cd "$root/egress-proxy/model/fuzz"
 
 export PATH=$root/.tools/bin:$PATH
 command -v cargo-fuzz >/dev/null || cargo install --locked --debug --root "$root/.tools" cargo-fuzz
-cp "$root/Cargo.lock" .
 # The parsers are safe Rust, so no sanitizer is needed, and so no nightly compiler.
-cargo fuzz build --fuzz-dir . --sanitizer none --codegen-units 16 --target-dir "$root/target/fuzz"
+cargo fuzz build --fuzz-dir . --features link --sanitizer none --codegen-units 16 --target-dir "$root/target/fuzz"
 
 jobs=()
 for target in $(cargo fuzz list --fuzz-dir .); do
