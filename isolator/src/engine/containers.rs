@@ -3,7 +3,7 @@
 use std::path::PathBuf;
 use std::time::Duration;
 
-use bollard::models::ContainerState;
+use bollard::models::{ContainerState, ContainerSummaryStateEnum};
 use bollard::query_parameters::{
     ContainerArchiveInfoOptions, CreateContainerOptions, EventsOptions, ListContainersOptions,
     RemoveContainerOptions, WaitContainerOptions,
@@ -31,6 +31,7 @@ pub(crate) struct Listed {
     /// The host paths that it mounts.
     pub(crate) sources: Vec<PathBuf>,
     role: Role,
+    paused: bool,
     id: String,
 }
 
@@ -166,6 +167,7 @@ impl Engine {
                 session,
                 sources: mounts.filter_map(|m| Some(m.source?.into())).collect(),
                 role,
+                paused: container.state == Some(ContainerSummaryStateEnum::PAUSED),
                 id: container.id?,
             })
         });
@@ -176,7 +178,13 @@ impl Engine {
     pub(crate) async fn destroy(&self, session: &SessionId, role: Option<Role>) -> Result<()> {
         let listed = self.containers(Some(session)).await?;
         let doomed = listed.iter().filter(|c| role.is_none_or(|r| r == c.role));
-        let removals = join_all(doomed.map(|container| self.remove_container(&container.id)));
+        let removals = join_all(doomed.map(async |container| {
+            // Killing a paused container can hang the engine. If this fails, the removal says why.
+            if container.paused {
+                let _ = self.docker.unpause_container(&container.id).await;
+            }
+            self.remove_container(&container.id).await
+        }));
         removals.await.into_iter().collect()
     }
 

@@ -53,6 +53,18 @@ pub(super) fn stop(home: &Home, project: &str) -> Result<()> {
     const REMOVE: [&str; 3] = ["rm", "--force", "--volumes"];
     docker::each(&REMOVE, &stop_services(project)?)?;
     if let Some(sandboxes) = made_by_isolator(home) {
+        // Killing a paused container can hang the engine.
+        let paused = docker::run(&[
+            "ps",
+            "--quiet",
+            "--filter",
+            &sandboxes,
+            "--filter",
+            "status=paused",
+        ])?;
+        for sandbox in paused.lines() {
+            let _ = docker::run(&["unpause", sandbox]);
+        }
         docker::each(&REMOVE, &docker::list("container", &sandboxes)?)?;
     }
     docker::each(
