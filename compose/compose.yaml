@@ -4,7 +4,7 @@
 # and read-only, the sockets that it calls.
 
 x-sealed: &sealed
-  image: ${BULKHEAD_IMAGE:-bulkhead:local}
+  image: ${BULKHEAD_IMAGE:-bulkhead-services:local}
   pull_policy: never
   read_only: true
   cap_drop: [ALL]

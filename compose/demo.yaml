@@ -11,7 +11,7 @@ services:
       - demo-model-key:/bulkhead/identity/demo-model
 
   demo-model:
-    image: ${BULKHEAD_IMAGE:-bulkhead:local}
+    image: ${BULKHEAD_IMAGE:-bulkhead-services:local}
     pull_policy: never
     entrypoint: [/bin/bulkhead-demo-model]
     command:
