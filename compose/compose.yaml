@@ -85,6 +85,7 @@ services:
       BULKHEAD_LOG: ${BULKHEAD_LOG:-info}
       BULKHEAD_LISTEN: ${BULKHEAD_LISTEN:-127.0.0.1}
       BULKHEAD_AUDIT_MAX_RECORDS: ${BULKHEAD_AUDIT_MAX_RECORDS:-1000000}
+      BULKHEAD_POOL_SIZE: ${BULKHEAD_POOL_SIZE:-2}
     healthcheck:
       <<: *health
       test: [CMD, /bin/bulkhead-gateway, health]
@@ -110,6 +111,7 @@ services:
     environment:
       BULKHEAD_LOG: ${BULKHEAD_LOG:-info}
       BULKHEAD_MAX_SESSIONS: ${BULKHEAD_MAX_SESSIONS:-128}
+      BULKHEAD_POOL_SIZE: ${BULKHEAD_POOL_SIZE:-2}
       BULKHEAD_MIN_FREE_MIB: ${BULKHEAD_MIN_FREE_MIB:-1024}
     healthcheck:
       <<: *health

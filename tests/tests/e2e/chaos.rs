@@ -1,0 +1,1 @@
+//! Services killed at random under load.

@@ -1,0 +1,1 @@
+//! Sandboxes on an engine of their own.

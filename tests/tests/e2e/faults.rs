@@ -1,0 +1,1 @@
+//! Full disks, stalled servers, damaged state and hostile bytes.

@@ -1,0 +1,1 @@
+//! Installed copies, with the checkout gone.
