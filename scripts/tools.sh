@@ -12,6 +12,7 @@ declare -A TOOLS=(
     [age=1.3.1]=age
     [biome=2.4.10]=biome
     [buf=1.66.0]=buf
+    [cargo-deny=0.19.0]=cargo-deny
     [docker-compose=5.5.1]=docker-compose-v2
     [grpcurl=1.9.3]=grpcurl
     [jq=1.8.2]=jq
@@ -61,6 +62,21 @@ pinned_tools() {
     printf '#!/usr/bin/env bash\nexec %q %q "$@"\n' "$prefix/bin/node" \
         "$prefix/lib/node_modules/typescript/bin/tsc" >"$DIRECTORY/bin/tsc"
     chmod +x "$DIRECTORY/bin/tsc"
+    example_environment "$prefix"
+}
+
+# Links .tools/venv to the Python example's packages, on the interpreter that came with mypy.
+example_environment() {
+    local prefix=$1 requirements=$DIRECTORY/../examples/python/requirements.txt venv
+    venv=$prefix/venv-$(sha256sum <"$requirements" | cut -c 1-16)
+    if [[ ! -e $venv/complete ]]; then
+        say "installing the Python example's packages"
+        "$prefix/bin/python3" -m venv --clear "$venv"
+        "$venv/bin/pip" install --quiet --disable-pip-version-check --only-binary :all: \
+            --requirement "$requirements" >&2
+        touch "$venv/complete"
+    fi
+    ln -sfn "$venv" "$DIRECTORY/venv"
 }
 
 # Sets `micromamba`.
