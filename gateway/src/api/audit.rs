@@ -21,6 +21,9 @@ impl AuditService for Api {
         request: Request<pb::ReadRecordsRequest>,
     ) -> Reply<Self::ReadRecordsStream> {
         let request = request.into_inner();
+        if request.follow && request.before_sequence != 0 {
+            return Err(Error::invalid("give `follow` or `before_sequence`, not both").into());
+        }
         let filter = Filter {
             session: optional(&request.session_id)?,
             group: optional(&request.group)?,
@@ -28,6 +31,7 @@ impl AuditService for Api {
             start: time(request.start_time)?,
             end: time(request.end_time)?,
             after: request.after_sequence,
+            before: Some(request.before_sequence).filter(|before| *before != 0),
             last: request.last,
             follow: request.follow,
         };

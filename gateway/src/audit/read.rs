@@ -26,6 +26,7 @@ pub struct Filter {
     pub start: Option<Timestamp>,
     pub end: Option<Timestamp>,
     pub after: u64,
+    pub before: Option<u64>,
     /// Begins with only this many of the newest matches, unless it is zero.
     pub last: u32,
     pub follow: bool,
@@ -92,6 +93,9 @@ impl Filter {
         let mut query = QueryBuilder::new(select);
         query.push(" WHERE sequence > ").push_bind(signed(after));
         query.push(" AND sequence <= ").push_bind(signed(through));
+        if let Some(before) = self.before {
+            query.push(" AND sequence < ").push_bind(signed(before));
+        }
         if let Some(session) = &self.session {
             query.push(" AND session_id = ").push_bind(session.as_str());
         }

@@ -208,6 +208,21 @@ async fn records_are_filtered_and_followed() {
         ),
         (
             ReadRecordsRequest {
+                before_sequence: 9,
+                last: 3,
+                ..any()
+            },
+            vec![6, 7, 8],
+        ),
+        (
+            ReadRecordsRequest {
+                before_sequence: 1,
+                ..any()
+            },
+            vec![],
+        ),
+        (
+            ReadRecordsRequest {
                 start_time: all[2].time,
                 end_time: all[4].time,
                 ..any()
@@ -227,6 +242,12 @@ async fn records_are_filtered_and_followed() {
         follow: true,
         ..any()
     };
+    let backwards = ReadRecordsRequest {
+        before_sequence: 9,
+        ..follow.clone()
+    };
+    let refusal = alice.audit().read_records(backwards).await.unwrap_err();
+    assert_eq!(refusal.code(), tonic::Code::InvalidArgument);
     let mut frames = alice
         .audit()
         .read_records(follow)

@@ -74,6 +74,7 @@ impl List {
             start_time: self.since.map(to_proto),
             end_time: self.until.map(to_proto),
             after_sequence: 0,
+            before_sequence: 0,
             last: self.last.unwrap_or_default(),
             follow: self.follow,
         };
