@@ -26,6 +26,13 @@ pub fn online_alone() -> RwLockWriteGuard<'static, Online> {
 
 impl Online {
     fn up() -> Self {
+        let world = Self::unstarted();
+        world.mesh.bulkhead(&["up", "--demo"]).ok();
+        world
+    }
+
+    /// A home of the caller's own, configured for a site of its own.
+    pub fn unstarted() -> Self {
         let mesh = Deployment::unstarted();
         let site = Site::start(mesh.dir.join("site"));
         let config = mesh.home.join("config/egress-proxy");
@@ -36,7 +43,6 @@ impl Online {
         let settings =
             format!("webhook_url = \"https://hooks.test:{port}/hook\"\n[hosts]\n{hosts}");
         fs::write(config.join("proxy.toml"), settings).unwrap();
-        mesh.bulkhead(&["up", "--demo"]).ok();
         Self { mesh, site }
     }
 
