@@ -2,6 +2,7 @@
 
 use std::collections::BTreeSet;
 use std::fs;
+use std::io::ErrorKind;
 use std::path::Path;
 
 use jiff::{SignedDuration, Timestamp};
@@ -26,6 +27,7 @@ word_enum! {
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(deny_unknown_fields)]
 pub struct Deployment {
+    /// The [`Self::VERSION`] of the newest build that has started this deployment.
     pub version: u32,
     pub id: DeploymentId,
     pub posture: Posture,
@@ -36,6 +38,8 @@ pub struct Deployment {
 }
 
 impl Deployment {
+    /// Stands for every stored format: the databases, the home's files and all that is sealed. It
+    /// rises when any of them changes, so that an older build can refuse before it opens one.
     pub const VERSION: u32 = 1;
 
     pub fn generate(posture: Posture) -> Self {
@@ -50,13 +54,28 @@ impl Deployment {
     }
 
     pub fn load(trust_dir: &Path) -> Result<Self, Invalid> {
-        load(&trust_dir.join(Trust::DEPLOYMENT_FILE), |text| {
-            let deployment: Self = from_toml(text)?;
-            if deployment.version != Self::VERSION {
-                return Err(invalid!("it is from a newer Bulkhead; upgrade"));
-            }
-            Ok(deployment)
-        })
+        load(&trust_dir.join(Trust::DEPLOYMENT_FILE), Self::parse)
+    }
+
+    pub fn parse(text: &str) -> Result<Self, Invalid> {
+        Self::refuse_newer(text)?;
+        from_toml(text)
+    }
+
+    /// Reads the version alone, since a newer file may have fields that this build lacks.
+    pub fn refuse_newer(text: &str) -> Result<(), Invalid> {
+        #[derive(Deserialize)]
+        struct Versioned {
+            version: u32,
+        }
+        match from_toml(text) {
+            Ok(Versioned { version }) if version > Self::VERSION => Err(invalid!(
+                "it is from a newer Bulkhead (state version {version}, and this build reads up to \
+                 {}); upgrade",
+                Self::VERSION
+            )),
+            _ => Ok(()),
+        }
     }
 
     pub fn to_toml(&self) -> String {
@@ -186,7 +205,10 @@ pub(crate) fn load<T>(
     path: &Path,
     parse: impl FnOnce(&str) -> Result<T, Invalid>,
 ) -> Result<T, Invalid> {
-    let text = fs::read_to_string(path).map_err(|error| invalid!("{error}"));
+    let text = fs::read_to_string(path).map_err(|error| match error.kind() {
+        ErrorKind::InvalidData => invalid!("it is not UTF-8 text; save it as UTF-8"),
+        _ => invalid!("{error}"),
+    });
     text.and_then(|text| parse(&text))
         .map_err(|why| invalid!("cannot use {}: {why}", path.display()))
 }
