@@ -1,16 +1,20 @@
 CARGO ?= cargo
 PROFILE ?= release
 BIN ?= bin
+# A dev build is for the tests, so it compiles them too.
+TARGETS ?= $(if $(filter dev,$(PROFILE)),--all-targets)
 
 TARGET_DIR := $(or $(CARGO_TARGET_DIR),target)
 OUT = $(TARGET_DIR)/$(shell rustc --print host-tuple)/$(patsubst dev,debug,$(PROFILE))
-BINARIES := bulkhead $(addprefix bulkhead-,collector dashboard demo-model egress-proxy gateway guest init isolator keyvault probe redteam)
+BINARIES := bulkhead $(shell cat compose/binaries.txt)
 DOCKER_SOCKET := $(or $(patsubst unix://%,%,$(DOCKER_HOST)),/var/run/docker.sock)
 
 # Linked by libFuzzer, so only `lint` and `fuzz` touch that crate.
 WORKSPACE := --locked --workspace --exclude bulkhead-fuzz
 # Built by the guest's build script, which clippy and rustfmt do not follow.
 PRELOAD := isolator/guest/preload/statx.rs
+PUBLIC_API := proto/bulkhead/gateway
+API_IMAGE := proto/released.binpb
 
 # Tests have a build of their own, so that they leave `bin` alone.
 TEST_BIN := $(abspath $(TARGET_DIR))/test-bin
@@ -19,14 +23,19 @@ TEST_BUILD := PROFILE=dev BIN=$(TEST_BIN)
 export PATH := $(CURDIR)/.tools/bin:$(PATH)
 
 .NOTPARALLEL:
-.PHONY: build demo gvisor fuzz test lint tools test-build test-rust test-demo test-redteam
+.PHONY: api-image dist test-install build demo gvisor fuzz test lint tools test-build test-rust test-demo test-redteam
 
 ## Static binaries, in bin/.
 build:
-	$(CARGO) build $(WORKSPACE) --profile $(PROFILE) $(if $(filter dev,$(PROFILE)),--all-targets)
+	$(CARGO) build $(WORKSPACE) --profile $(PROFILE) $(TARGETS)
 	@install -d $(BIN)
 	@install -s $(addprefix $(OUT)/,$(BINARIES)) $(BIN)
 	@echo "docker:x:$$(stat -Lc %g $(DOCKER_SOCKET) 2>/dev/null || echo 0):" >$(BIN)/group
+	@test $(BIN) != bin || grep -qs ^COMPOSE_FILE= .env || cat compose/prebuilt.env >>.env
+
+## A tarball of the binaries and its SHA-256, in dist/.
+dist: build
+	@scripts/dist.sh $(BIN) dist
 
 ## Starts the demo posture and has an agent work in it. It needs no key.
 demo: build
@@ -45,6 +54,14 @@ test: tools gvisor
 fuzz:
 	scripts/fuzz.sh
 
+## `cargo install --git` from a clone of HEAD, and a walk through the result. It is not part of `test`.
+test-install: tools
+	tests/install/cargo.sh $(INSTALL_FLAGS)
+
+## Records the public API as it is now, for `lint` to hold later ones to. Run it at each release.
+api-image: tools
+	buf build proto --path $(PUBLIC_API) --exclude-source-info --output $(API_IMAGE)
+
 tools:
 	scripts/tools.sh
 
@@ -55,6 +72,7 @@ lint: tools
 	clippy-driver --edition 2024 --crate-type cdylib -Cpanic=abort --emit metadata --out-dir $(TARGET_DIR) \
 		--deny warnings $(PRELOAD)
 	buf lint proto
+	buf breaking proto --against $(API_IMAGE)
 	buf format --diff --exit-code proto
 	shellcheck --external-sources $$(git ls-files '*.sh' .ci/run)
 	actionlint
