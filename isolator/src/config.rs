@@ -7,7 +7,7 @@ use std::str::FromStr;
 use anyhow::{Context, Result};
 use bulkhead_mesh::{Layout, Service};
 
-use crate::engine::Engine;
+use crate::engine::{Engine, Separate};
 
 const DEFAULT_MAX_SESSIONS: usize = 128;
 const DEFAULT_MIN_FREE_MIB: u64 = 1024;
@@ -31,12 +31,14 @@ pub struct Config {
 }
 
 /// How to learn the engine's names for the directories that the isolator mounts into sandboxes.
-#[derive(Clone, Copy, Debug)]
+#[derive(Clone, Debug)]
 pub enum HostPaths {
     /// The isolator runs on the engine's host.
     Same,
     /// The isolator runs in a container of that engine, and its hostname is the container's id.
     OwnMounts,
+    /// The isolator runs on another engine, and they are in this directory of the host.
+    Under(PathBuf),
 }
 
 impl Config {
@@ -44,11 +46,15 @@ impl Config {
     pub fn from_env() -> Result<Self> {
         let executable = env::current_exe().context("cannot find the isolator's executable")?;
         let min_free_mib = number("BULKHEAD_MIN_FREE_MIB", DEFAULT_MIN_FREE_MIB)?;
+        let (engine_socket, host_paths) = match Separate::from_env()? {
+            Some(engine) => (engine.socket, HostPaths::Under(engine.shared)),
+            None => ("/var/run/docker.sock".into(), HostPaths::OwnMounts),
+        };
         Ok(Self {
-            engine_socket: "/var/run/docker.sock".into(),
+            engine_socket,
             guest: executable.with_file_name("bulkhead-guest"),
             meter: executable,
-            host_paths: HostPaths::OwnMounts,
+            host_paths,
             control_gid: Service::Gateway.uid(),
             egress_gid: Service::EgressProxy.uid(),
             max_sessions: number("BULKHEAD_MAX_SESSIONS", DEFAULT_MAX_SESSIONS)?,
@@ -75,9 +81,10 @@ pub(crate) struct SharedDir {
 
 impl HostPaths {
     /// The control, egress and guest directories.
-    pub(crate) async fn locate(self, engine: &Engine, layout: &Layout) -> Result<[SharedDir; 3]> {
+    pub(crate) async fn locate(&self, engine: &Engine, layout: &Layout) -> Result<[SharedDir; 3]> {
         let mounts = match self {
             Self::Same => vec![("/".into(), "/".into())],
+            Self::Under(dir) => vec![(layout.guest().with_file_name(""), dir.clone())],
             Self::OwnMounts => {
                 let system = rustix::system::uname();
                 let hostname = system.nodename().to_string_lossy();

@@ -11,6 +11,7 @@ use clap::Parser;
 
 mod agent;
 mod ask;
+mod check;
 mod confine;
 mod control;
 mod egress;
@@ -31,6 +32,9 @@ enum Cli {
     Init(init::Options),
     /// Asks the operators for a grant.
     Ask(ask::Options),
+    /// Reports what the sandbox can reach, for `bulkhead doctor`.
+    #[command(hide = true)]
+    Check(check::Options),
     /// Copies or compares files for the gateway.
     #[command(hide = true)]
     Files(files::Options),
@@ -51,6 +55,7 @@ fn run(cli: Cli) -> Result<ExitCode> {
     match cli {
         Cli::Init(options) => match init::run(&options)? {},
         Cli::Ask(options) => ask::run(options),
+        Cli::Check(options) => check::run(&options),
         Cli::Files(options) => files::run(&options),
         Cli::ProbeTerminal => process::job_control::probe(),
         Cli::RelaySignals => process::job_control::relay(),

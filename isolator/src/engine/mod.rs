@@ -3,6 +3,7 @@
 
 mod containers;
 mod names;
+mod separate;
 mod spec;
 mod verify;
 
@@ -19,6 +20,7 @@ use futures::TryStreamExt;
 
 pub(crate) use containers::{Checked, Entry, Standing};
 pub(crate) use names::Role;
+pub(crate) use separate::Separate;
 pub(crate) use spec::{Parts, Spec};
 
 use crate::error::{Error, Result};

@@ -85,6 +85,19 @@ checked_string! {
     ChangeId, "a change id", is_hex::<64>, "it has 64 hex digits"
 }
 
+impl GroupName {
+    const DOCTOR: &str = "bulkhead-doctor";
+
+    /// The group of `bulkhead doctor`'s sandbox. It exists with no approval, and has no grants.
+    pub fn doctor() -> Self {
+        Self(Self::DOCTOR.to_owned())
+    }
+
+    pub fn is_doctor(&self) -> bool {
+        self.0 == Self::DOCTOR
+    }
+}
+
 impl SessionId {
     pub fn generate() -> Self {
         Self(hex::encode(random::<8>()))
