@@ -4,6 +4,7 @@
 
 mod command;
 mod deployment;
+mod engine;
 mod online;
 mod site;
 mod terminal;
@@ -14,6 +15,7 @@ use std::time::{Duration, Instant};
 
 pub use command::{Ran, Run, docker};
 pub use deployment::{Deployment, demo, hardened};
+pub use engine::Engine;
 pub use online::{Online, online, online_alone};
 pub use site::{Seen, Site};
 pub use terminal::Terminal;

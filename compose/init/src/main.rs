@@ -6,6 +6,7 @@
 mod archive;
 mod dashboard;
 mod demo;
+mod engine;
 mod first_run;
 mod site;
 
@@ -20,6 +21,9 @@ use crate::site::{Owner, Site, write};
 
 fn main() -> ExitCode {
     let run = || {
+        if std::env::args().nth(1).as_deref() == Some("remove-shared") {
+            return engine::remove_shared();
+        }
         let site = Site::open(Layout::from_env())?;
         match std::env::args().nth(1).as_deref() {
             None => prepare(&site),
@@ -51,6 +55,7 @@ fn prepare(site: &Site) -> Result<()> {
         );
     }
     site.set_owners(posture)?;
+    engine::prepare(site)?;
 
     let authority = Authority::generate()?;
     for service in Service::MEMBERS {

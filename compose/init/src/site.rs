@@ -54,7 +54,7 @@ pub struct Site {
     pub home: PathBuf,
     /// The person whose folder that is.
     pub owner: Owner,
-    project: String,
+    pub project: String,
 }
 
 impl Site {

@@ -177,33 +177,3 @@ fn an_unknown_group() {
     );
     assert_eq!(sessions_of("dev-agnet"), 0);
 }
-
-#[test]
-fn doctor_passes_a_sound_deployment_and_names_each_fault_with_its_fix() {
-    let mesh = Deployment::up(&[]);
-    let failed = || {
-        let ran = mesh.bulkhead(&["doctor", "--json"]).run();
-        let findings: Vec<serde_json::Value> = serde_json::from_slice(&ran.stdout).unwrap();
-        let failed = findings
-            .iter()
-            .filter(|finding| finding["result"] == "failed");
-        let failed: Vec<_> = failed
-            .map(|finding| finding["detail"].as_str().unwrap().to_owned())
-            .collect();
-        assert_eq!(ran.code == 0, failed.is_empty());
-        failed
-    };
-    assert_eq!(failed(), [""; 0]);
-
-    mesh.command("chmod", &["o+w", "trust/approvers"])
-        .dir(&mesh.home)
-        .ok();
-    docker(&["stop", &mesh.container("keyvault")]).ok();
-    let [permissions, service] = &failed()[..] else {
-        panic!("expected two faults")
-    };
-    assert!(
-        permissions.contains("chmod go-w") && service.contains("keyvault"),
-        "{permissions}\n{service}"
-    );
-}

@@ -129,6 +129,7 @@ impl Restore {
         );
 
         let (project, listen) = up::check(home, saved.posture, &self.listen)?;
+        self.listen.engine.remember(home)?;
         let stack = Stack::prepare(home, project, saved.posture, listen)?;
         down::stop(home, &stack.project)?;
         let mut job = stack.one_off("init", "restore")?;

@@ -18,6 +18,8 @@ use serde_json::json;
 
 use crate::client::Client;
 use crate::commands::{App, required};
+use crate::deploy::SandboxEngine;
+use crate::home::Home;
 use crate::lookup::Prefix;
 use crate::review::{Checked, Reader};
 use crate::{output, terminal};
@@ -81,7 +83,7 @@ impl Submit {
             output::note(format!("note: {note}"));
         }
         let image_id = match policy.image_name() {
-            Some(name) => Some(pin_image(client, name).await?),
+            Some(name) => Some(pin_image(client, &app.home, name).await?),
             None => None,
         };
         let (group, me) = (policy.group(), client.identity().name().clone());
@@ -176,8 +178,9 @@ async fn read_policy(file: &Path) -> Result<Vec<u8>> {
 }
 
 /// The local engine is asked first, so that the gateway does not choose what a name means.
-async fn pin_image(client: &Client, name: &str) -> Result<String> {
-    let inspect = tokio::process::Command::new("docker")
+async fn pin_image(client: &Client, home: &Home, name: &str) -> Result<String> {
+    let engine = SandboxEngine::of(home)?;
+    let inspect = tokio::process::Command::from(engine.docker())
         .args(["image", "inspect", "--format", "{{.Id}}", "--", name])
         .stdin(Stdio::null())
         .kill_on_drop(true)
@@ -186,6 +189,9 @@ async fn pin_image(client: &Client, name: &str) -> Result<String> {
         && found.status.success()
     {
         return Ok(String::from_utf8_lossy(&found.stdout).trim().to_owned());
+    }
+    if let Some(lacking) = engine.lacks_image(name) {
+        return Err(lacking);
     }
     let request = pb::ResolveImageRequest {
         name: name.to_owned(),

@@ -102,7 +102,7 @@ impl Use {
     async fn run(self, app: &App) -> Result<()> {
         let policy = self.policy()?;
         app.connect().await?;
-        let image_id = self.recipe.ensure_image(&self.build)?;
+        let image_id = self.recipe.ensure_image(&self.build, &app.home)?;
         interruptible(self.propose(app, &policy, &image_id)).await
     }
 

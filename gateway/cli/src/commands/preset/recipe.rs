@@ -8,7 +8,8 @@ use std::process::{Command, Stdio};
 use anyhow::{Context, Result, ensure};
 use sha2::{Digest, Sha256};
 
-use crate::deploy::docker;
+use crate::deploy::{SandboxEngine, docker};
+use crate::home::Home;
 use crate::output;
 
 /// What a recipe has pip download, if anything.
@@ -88,8 +89,10 @@ impl Recipe {
     }
 
     /// Returns the image's id, having built it if it is missing or its base has moved on.
-    pub fn ensure_image(&self, build: &Build) -> Result<String> {
+    pub fn ensure_image(&self, build: &Build, home: &Home) -> Result<String> {
         docker::engine()?;
+        let sandboxes = SandboxEngine::of(home)?;
+        sandboxes.info()?;
         let (tag, base) = (self.tag(build), self.base(build));
         let layers = |image| inspect(image, "{{range .RootFS.Layers}}{{.}} {{end}}");
         let is_current =
@@ -98,7 +101,8 @@ impl Recipe {
             output::note(format!("Building {tag} on {base}."));
             self.build(&tag, base, build.wheels.as_deref())?;
         }
-        inspect(&tag, "{{.Id}}")
+        // A separate engine has no network to build with.
+        sandboxes.receive_image(&tag)
     }
 
     fn base<'a>(&self, build: &'a Build) -> &'a str {
