@@ -85,7 +85,6 @@ services:
       BULKHEAD_LOG: ${BULKHEAD_LOG:-info}
       BULKHEAD_LISTEN: ${BULKHEAD_LISTEN:-127.0.0.1}
       BULKHEAD_AUDIT_MAX_RECORDS: ${BULKHEAD_AUDIT_MAX_RECORDS:-1000000}
-      BULKHEAD_POOL_SIZE: ${BULKHEAD_POOL_SIZE:-2}
     healthcheck:
       <<: *health
       test: [CMD, /bin/bulkhead-gateway, health]

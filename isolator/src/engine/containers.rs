@@ -3,7 +3,7 @@
 use std::path::PathBuf;
 use std::time::Duration;
 
-use bollard::models::{ContainerState, ContainerSummaryStateEnum};
+use bollard::models::{ContainerCreateBody, ContainerState, ContainerSummaryStateEnum};
 use bollard::query_parameters::{
     ContainerArchiveInfoOptions, CreateContainerOptions, EventsOptions, ListContainersOptions,
     RemoveContainerOptions, WaitContainerOptions,
@@ -24,6 +24,7 @@ const OOM_NEWS_LAG: Duration = Duration::from_secs(1);
 /// A container that the engine built exactly as asked. No other can be started.
 pub(crate) struct Checked {
     id: String,
+    asked: Box<ContainerCreateBody>,
 }
 
 pub(crate) struct Listed {
@@ -70,7 +71,19 @@ impl Engine {
             self.remove_container(&id).await?;
             return Err(Error::NotAsAsked(differences.join(", ")));
         }
-        Ok(Checked { id })
+        let asked = spec.body.into();
+        Ok(Checked { id, asked })
+    }
+
+    /// Whether a container is still as it was built, and runs, with nobody else in it.
+    pub(crate) async fn is_untouched(&self, container: &Checked) -> Result<bool> {
+        let found = if_present(self.docker.inspect_container(&container.id, None).await)?;
+        Ok(found.is_some_and(|found| {
+            let runs = |it: &ContainerState| it.running == Some(true) && it.paused != Some(true);
+            found.state.as_ref().is_some_and(runs)
+                && found.exec_ids.as_ref().is_none_or(Vec::is_empty)
+                && verify::differences(&container.asked, &found).is_empty()
+        }))
     }
 
     pub(crate) async fn start(&self, container: &Checked) -> Result<()> {

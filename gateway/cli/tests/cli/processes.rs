@@ -15,7 +15,10 @@ use crate::pty::Pty;
 const RUN: &str = "run --group dev -- cat";
 
 fn exit(code: i32) -> Output {
-    Output::Exit(pb::ExitStatus { code, signal: 0 })
+    Output::Exit(pb::ExitStatus {
+        code,
+        ..Default::default()
+    })
 }
 
 fn stdout(text: impl Into<Vec<u8>>) -> Output {
