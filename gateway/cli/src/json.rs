@@ -67,7 +67,11 @@ pub fn session(session: &pb::Session) -> Value {
         "stop_time": time(session.stop_time),
         "stop_reason": session.stop_reason().word(),
         "program": session.program,
-        "exit": session.exit.map(|exit| json!({ "code": exit.code, "signal": exit.signal })),
+        "exit": session.exit.map(|exit| json!({
+            "code": exit.code,
+            "signal": exit.signal,
+            "out_of_memory": exit.out_of_memory,
+        })),
     })
 }
 
@@ -153,5 +157,13 @@ pub fn status(status: &pb::GetStatusResponse) -> Value {
             "user_namespace": engine.user_namespace,
         })),
         "services": status.services.iter().map(service).collect::<Value>(),
+        "pool": status.pool.as_ref().map(|pool| json!({
+            "size": pool.size,
+            "groups": pool.groups.iter().map(|entry| json!({
+                "group": entry.group,
+                "runtime": entry.runtime().word(),
+                "ready": entry.ready,
+            })).collect::<Value>(),
+        })),
     })
 }

@@ -56,6 +56,7 @@ impl StatusService for Api {
             quorum: deployment.quorum.get().try_into().unwrap_or(u32::MAX),
             engine: engine.ok().flatten(),
             services,
+            pool: self.sessions.pool_status(),
         })
     }
 

@@ -48,6 +48,13 @@ fn describe(status: &pb::GetStatusResponse, address: &str) -> Text {
         text.field("Engine", version)
             .field("Runtime", runtime_name(engine.default_runtime()));
     }
+    if let Some(pool) = &status.pool {
+        let entries = pool.groups.iter().map(|entry| {
+            let (group, runtime) = (&entry.group, entry.runtime().text());
+            format!("{group} ({runtime}) {}/{}", entry.ready, pool.size)
+        });
+        text.field("Warm pool", entries.collect::<Vec<_>>().join(", "));
+    }
     for (ready, label) in [(true, "Ready"), (false, "Not ready")] {
         let services = status
             .services
