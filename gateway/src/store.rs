@@ -79,11 +79,18 @@ impl Write {
     }
 
     pub async fn audit(&mut self, record: Record) -> Result<()> {
+        self.audit_all(vec![record]).await
+    }
+
+    pub async fn audit_all(&mut self, records: Vec<Record>) -> Result<()> {
+        if records.is_empty() {
+            return Ok(());
+        }
         let head = match self.head {
             Some(head) => head,
             None => Head::load(self.sql()).await?,
         };
-        self.head = Some(head.append(self.sql(), record).await?);
+        self.head = Some(head.append(self.sql(), records).await?);
         Ok(())
     }
 

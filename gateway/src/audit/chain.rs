@@ -1,7 +1,7 @@
 //! How a record is stored, and joins the chain.
 
 use bulkhead_audit::{Record, digest, link};
-use sqlx::{SqliteConnection, SqliteExecutor};
+use sqlx::{QueryBuilder, SqliteConnection, SqliteExecutor};
 
 use crate::error::{Error, Result};
 use crate::store::signed;
@@ -9,6 +9,9 @@ use crate::store::signed;
 /// Selects a [`Row`].
 pub(super) const SELECT_ROWS: &str = "SELECT sequence, CAST(record AS BLOB) AS record, hash, time, \
     kind, group_name, session_id FROM audit_records";
+const INSERT_ROWS: &str =
+    "INSERT INTO audit_records (sequence, record, hash, time, kind, group_name, session_id) ";
+const MAX_INSERTED_ROWS: usize = 512;
 
 /// A record as it is stored, which may have been tampered with.
 #[derive(sqlx::FromRow)]
@@ -62,24 +65,29 @@ impl Head {
         Ok(())
     }
 
-    /// Stores the next record, and returns the head that it makes.
-    pub async fn append(&self, sql: &mut SqliteConnection, mut record: Record) -> Result<Self> {
-        record.sequence = self.sequence + 1;
-        let text = record.encode();
-        let head = self.then(&digest(&text));
-        sqlx::query(
-            "INSERT INTO audit_records (sequence, record, hash, time, kind, group_name, session_id)
-             VALUES (?, ?, ?, ?, ?, ?, ?)",
-        )
-        .bind(signed(head.sequence))
-        .bind(text)
-        .bind(&head.hash[..])
-        .bind(record.time.as_microsecond())
-        .bind(record.kind)
-        .bind(record.group)
-        .bind(record.session_id)
-        .execute(sql)
-        .await?;
+    /// Stores the next records, and returns the head that they make.
+    pub async fn append(&self, sql: &mut SqliteConnection, records: Vec<Record>) -> Result<Self> {
+        let (mut head, mut records) = (*self, records.into_iter());
+        while records.len() > 0 {
+            // A statement is kept for one record, and not for every other count.
+            let is_kept = records.len() == 1;
+            let mut insert = QueryBuilder::new(INSERT_ROWS);
+            let batch = records.by_ref().take(MAX_INSERTED_ROWS);
+            insert.push_values(batch, |mut row, mut record| {
+                record.sequence = head.sequence + 1;
+                let text = record.encode();
+                head = head.then(&digest(&text));
+                row.push_bind(signed(head.sequence))
+                    .push_bind(text)
+                    .push_bind(&head.hash[..])
+                    .push_bind(record.time.as_microsecond())
+                    .push_bind(record.kind)
+                    .push_bind(record.group)
+                    .push_bind(record.session_id);
+            });
+            let insert = insert.build().persistent(is_kept);
+            insert.execute(&mut *sql).await?;
+        }
         Ok(head)
     }
 

@@ -54,7 +54,7 @@ impl Links {
         };
 
         let mut stored = cursor(write.sql(), service).await?;
-        let mut raised = Vec::new();
+        let (mut records, mut raised) = (Vec::new(), Vec::new());
         for mut event in events {
             if event.sequence <= stored {
                 continue;
@@ -66,10 +66,13 @@ impl Links {
             let change = proposal.zip(deployment.as_ref());
             if let Some(change) = change.and_then(|(rule, id)| propose(service, &record, &rule, id))
             {
+                // Raising adds a record of its own, which must come after these.
+                write.audit_all(std::mem::take(&mut records)).await?;
                 raised.extend(self.raise(&mut write, &mut record, change, &cause).await?);
             }
-            write.audit(record).await?;
+            records.push(record);
         }
+        write.audit_all(records).await?;
         sqlx::query("INSERT OR REPLACE INTO outbox_cursors VALUES (?, ?)")
             .bind(service.name())
             .bind(signed(stored))
