@@ -23,6 +23,7 @@ mod mistakes;
 mod pool;
 mod python;
 mod quick_start;
+mod scripting;
 mod sdks;
 mod sessions;
 mod telemetry;
