@@ -19,15 +19,16 @@ API_IMAGE := proto/released.binpb
 # Tests have a build of their own, so that they leave `bin` alone.
 TEST_BIN := $(abspath $(TARGET_DIR))/test-bin
 TEST_BUILD := PROFILE=dev BIN=$(TEST_BIN)
+BENCH_BIN := $(abspath $(TARGET_DIR))/bench-bin
 
 export PATH := $(CURDIR)/.tools/bin:$(PATH)
 
 .NOTPARALLEL:
-.PHONY: api-image dist test-install build demo gvisor fuzz test lint tools test-build test-rust test-demo test-redteam
+.PHONY: bench api-image dist test-install build demo gvisor fuzz test lint tools test-build test-rust test-demo test-redteam
 
 ## Static binaries, in bin/.
 build:
-	$(CARGO) build $(WORKSPACE) --profile $(PROFILE) $(TARGETS)
+	$(CARGO) build $(WORKSPACE) --exclude bulkhead-bench --profile $(PROFILE) $(TARGETS)
 	@install -d $(BIN)
 	@install -s $(addprefix $(OUT)/,$(BINARIES)) $(BIN)
 	@echo "docker:x:$$(stat -Lc %g $(DOCKER_SOCKET) 2>/dev/null || echo 0):" >$(BIN)/group
@@ -49,6 +50,13 @@ gvisor:
 test: tools gvisor
 	scripts/test-images.sh & images=$$!; $(MAKE) lint; status=$$?; wait $$images && exit $$status
 	$(MAKE) test-rust test-demo test-redteam
+
+## Speed, scale and leaks, each beside its baseline. ONLY='run exec' picks topics; PERCENT=10 cuts the counts.
+bench: tools gvisor
+	$(MAKE) build PROFILE=release BIN=$(BENCH_BIN)
+	$(CARGO) build $(WORKSPACE) --release --bin bulkhead-bench
+	BULKHEAD_BIN=$(BENCH_BIN) scripts/bench.sh $(dir $(OUT))release/bulkhead-bench \
+		--output $(TARGET_DIR)/bench.json $(if $(PERCENT),--percent $(PERCENT)) $(ONLY)
 
 ## Ten minutes of each fuzz target. It is not part of `test`.
 fuzz:

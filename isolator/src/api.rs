@@ -9,6 +9,8 @@ use bulkhead_proto::isolator::v1 as pb;
 use bulkhead_proto::isolator::v1::copier_service_server::CopierService;
 use bulkhead_proto::isolator::v1::isolator_service_server::IsolatorService;
 use bulkhead_proto::time::duration_to_proto;
+use futures::StreamExt;
+use futures::stream::BoxStream;
 use tonic::{Request, Response, Status};
 
 use crate::error::Error;
@@ -22,6 +24,8 @@ pub(crate) struct Api(pub(crate) Arc<Sandboxes>);
 
 #[tonic::async_trait]
 impl IsolatorService for Api {
+    type WatchPoolStream = BoxStream<'static, Result<pb::WatchPoolResponse, Status>>;
+
     async fn create_sandbox(
         &self,
         request: Request<pb::CreateSandboxRequest>,
@@ -45,6 +49,33 @@ impl IsolatorService for Api {
         let session = self.0.start(parse(&request.get_ref().session_id)?).await?;
         let sandbox = Some(session.into());
         Ok(Response::new(pb::StartSandboxResponse { sandbox }))
+    }
+
+    async fn watch_pool(&self, _: Request<pb::WatchPoolRequest>) -> Reply<Self::WatchPoolStream> {
+        let size = self.0.pool_size().try_into().unwrap_or(u32::MAX);
+        let default_runtime = public::Runtime::from(self.0.runtimes.preferred()).into();
+        let frames = self.0.watch_pool().map(move |stock| {
+            let sandbox = |(session, running): (Session, bool)| pb::Sandbox {
+                running,
+                ..session.into()
+            };
+            let sandboxes = stock.into_iter().map(sandbox).collect();
+            Ok(pb::WatchPoolResponse {
+                size,
+                default_runtime,
+                sandboxes,
+            })
+        });
+        Ok(Response::new(frames.boxed()))
+    }
+
+    async fn claim_sandbox(
+        &self,
+        request: Request<pb::ClaimSandboxRequest>,
+    ) -> Reply<pb::ClaimSandboxResponse> {
+        let session = self.0.claim(parse(&request.get_ref().session_id)?).await?;
+        let sandbox = Some(session.into());
+        Ok(Response::new(pb::ClaimSandboxResponse { sandbox }))
     }
 
     async fn stop_sandbox(

@@ -3,6 +3,7 @@
 use std::env::{self, VarError};
 use std::path::{Path, PathBuf};
 use std::str::FromStr;
+use std::time::Duration;
 
 use anyhow::{Context, Result};
 use bulkhead_mesh::{Layout, Service};
@@ -28,6 +29,26 @@ pub struct Config {
     pub max_sessions: usize,
     /// Disk sessions stop when the engine's disk has less free space than this.
     pub min_free_bytes: u64,
+    pub pool: PoolConfig,
+}
+
+/// The bounds of the warm pool. A group counts once for each runtime that it is used under.
+#[derive(Clone, Copy, Debug)]
+pub struct PoolConfig {
+    /// How many sandboxes wait for each group. Zero turns the pool off.
+    pub size: usize,
+    /// How many groups have any.
+    pub groups: usize,
+    /// How long after its last new session a group keeps them.
+    pub idle: Duration,
+}
+
+impl PoolConfig {
+    pub const DEFAULT: Self = Self {
+        size: 2,
+        groups: 4,
+        idle: Duration::from_secs(15 * 60),
+    };
 }
 
 /// How to learn the engine's names for the directories that the isolator mounts into sandboxes.
@@ -59,6 +80,10 @@ impl Config {
             egress_gid: Service::EgressProxy.uid(),
             max_sessions: number("BULKHEAD_MAX_SESSIONS", DEFAULT_MAX_SESSIONS)?,
             min_free_bytes: min_free_mib.saturating_mul(1 << 20),
+            pool: PoolConfig {
+                size: number("BULKHEAD_POOL_SIZE", PoolConfig::DEFAULT.size)?,
+                ..PoolConfig::DEFAULT
+            },
         })
     }
 }

@@ -56,6 +56,8 @@ pub(crate) enum Error {
     NoVolume,
     #[error("a grant of this sandbox ended while it was starting; see `bulkhead grant list`")]
     GrantEnded,
+    #[error("that sandbox cannot be claimed, as {0}; create another")]
+    Unclaimable(&'static str),
     #[error(
         "{0} sandboxes are running, which is the most allowed; stop one with `bulkhead session \
          stop ID`, or raise BULKHEAD_MAX_SESSIONS"
@@ -104,6 +106,7 @@ impl From<Error> for Status {
             | NoGvisor
             | NoHostSockets
             | WorkspaceGone(_)
+            | Unclaimable(_)
             | NoVolume => Code::FailedPrecondition,
             ForeignDirectory(_) | ForeignObject(_) | NotAsAsked(_) | EngineRefused(_) => {
                 tracing::error!("{error}");

@@ -24,7 +24,7 @@ use bulkhead_proto::isolator::v1::copier_service_server::CopierServiceServer;
 use bulkhead_proto::isolator::v1::isolator_service_server::IsolatorServiceServer;
 use tonic::service::Routes;
 
-pub use config::{Config, HostPaths};
+pub use config::{Config, HostPaths, PoolConfig};
 
 use crate::sandboxes::Sandboxes;
 use crate::store::Store;
@@ -36,6 +36,7 @@ pub const ACCESS: AccessTable = &[
     (Gateway, "/bulkhead.enforcer.v1.EnforcerService/ListActiveGrants"),
     (Gateway, "/bulkhead.isolator.v1.CopierService/StartCopier"),
     (Gateway, "/bulkhead.isolator.v1.CopierService/StopCopier"),
+    (Gateway, "/bulkhead.isolator.v1.IsolatorService/ClaimSandbox"),
     (Gateway, "/bulkhead.isolator.v1.IsolatorService/CreateSandbox"),
     (Gateway, "/bulkhead.isolator.v1.IsolatorService/GetEngine"),
     (Gateway, "/bulkhead.isolator.v1.IsolatorService/GetSandbox"),
@@ -44,6 +45,7 @@ pub const ACCESS: AccessTable = &[
     (Gateway, "/bulkhead.isolator.v1.IsolatorService/ResolveImage"),
     (Gateway, "/bulkhead.isolator.v1.IsolatorService/StartSandbox"),
     (Gateway, "/bulkhead.isolator.v1.IsolatorService/StopSandbox"),
+    (Gateway, "/bulkhead.isolator.v1.IsolatorService/WatchPool"),
 ];
 
 /// Serves until shutdown. Running sandboxes outlive it, and the next run adopts them.

@@ -6,7 +6,7 @@ use serde::{Deserialize, Serialize};
 
 use crate::error::{Error, Result};
 
-#[derive(Clone, Debug, Serialize, Deserialize)]
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub(crate) struct Plan {
     /// `None` is the built-in empty image.
     pub(crate) image: Option<Image>,
@@ -49,6 +49,11 @@ impl Plan {
             limits: grants.limits(group),
             grants: used.iter().flatten().map(|g| g.id().clone()).collect(),
         })
+    }
+
+    /// Whether a new session of the group would be built from this very plan.
+    pub(crate) fn is_current(&self, grants: &Grants, group: &GroupName) -> bool {
+        Self::new(grants, group, None).is_ok_and(|current| current == *self)
     }
 
     /// Whether a sandbox built from this plan must stop.

@@ -3,6 +3,7 @@
 use bulkhead_enforcer::{Event, Outbox};
 use bulkhead_grants::{GroupName, SessionId};
 use bulkhead_mesh::Database;
+use bulkhead_mesh::database::Transaction;
 use jiff::Timestamp;
 use serde::{Deserialize, Serialize};
 
@@ -27,6 +28,8 @@ pub(crate) struct Session {
 pub(crate) enum State {
     /// It has never run.
     Created,
+    /// It waits in the pool, and is nobody's session yet.
+    Pooled,
     Running {
         until: Timestamp,
     },
@@ -49,6 +52,10 @@ pub(crate) enum Reason {
 impl Session {
     pub(crate) fn is_running(&self) -> bool {
         matches!(self.state, State::Running { .. })
+    }
+
+    pub(crate) fn is_pooled(&self) -> bool {
+        self.state == State::Pooled
     }
 
     pub(crate) fn event(&self, kind: &str) -> Event {
@@ -87,7 +94,22 @@ impl Store {
 
     /// Power loss may take this back, but it ends every sandbox too.
     pub(crate) async fn update(&self, session: &Session, event: Option<Event>) -> Result<()> {
-        let mut transaction = self.database.begin_quick().await?;
+        self.write(self.database.begin_quick().await?, session, event)
+            .await
+    }
+
+    /// Survives power loss, or the next run would remove someone's workspace as the pool's.
+    pub(crate) async fn claim(&self, session: &Session, event: Event) -> Result<()> {
+        self.write(self.database.begin_durable().await?, session, Some(event))
+            .await
+    }
+
+    async fn write(
+        &self,
+        mut transaction: Transaction,
+        session: &Session,
+        event: Option<Event>,
+    ) -> Result<()> {
         sqlx::query("UPDATE sessions SET record = ?, running = ? WHERE id = ?")
             .bind(session.to_json())
             .bind(session.is_running())
@@ -116,8 +138,9 @@ impl Store {
         Ok(row.is_some())
     }
 
+    /// A pooled sandbox is no session, so no call but its claim can reach it.
     pub(crate) async fn get(&self, id: &SessionId) -> Result<Session> {
-        let session = self.find(id).await?;
+        let session = self.find(id).await?.filter(|found| !found.is_pooled());
         session.ok_or_else(|| Error::UnknownSession(id.clone()))
     }
 

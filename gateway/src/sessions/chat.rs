@@ -102,6 +102,18 @@ impl Sessions {
         })
     }
 
+    /// For a session that stopped while the gateway did not have its key.
+    pub(super) async fn fail_turns_left_open(&self, id: &SessionId) -> Result<()> {
+        let open = sqlx::query("SELECT 1 FROM open_turns WHERE session_id = ?").bind(id.as_str());
+        if open.fetch_optional(self.store.readers()).await?.is_none() {
+            return Ok(());
+        }
+        let key = self.fetch_key(id).await?;
+        let mut write = self.store.quick().await?;
+        fail_open_turns(&mut write, id, &key, "the session stopped").await?;
+        write.commit().await
+    }
+
     /// The persona, tools and models that the session has now.
     fn shape_turn(&self, live: &Live) -> inbound::Chat {
         let (grants, session) = (self.changes.grants(), Some(&live.id));

@@ -7,14 +7,14 @@ use bulkhead_grants::{OperatorName, SessionId};
 use bulkhead_proto::gateway::v1::process_output::Event;
 use bulkhead_proto::gateway::v1::{Command, ExitStatus, ProcessInput, ProcessOutput};
 use bulkhead_proto::guest::v1::run_request::Frame;
-use bulkhead_proto::guest::v1::{RunRequest, RunResponse};
+use bulkhead_proto::guest::v1::{LeaveRequest, RunRequest, RunResponse};
 use futures::{Stream, StreamExt};
 use tokio::sync::{OwnedSemaphorePermit, mpsc};
 use tokio_util::sync::CancellationToken;
 use tonic::Streaming;
 
 use super::Sessions;
-use super::control::blame;
+use super::control::{REPLY_TIMEOUT, blame};
 use super::live::{Live, MAX_COMMANDS};
 use super::rows::{self, Row};
 use crate::audit::Record;
@@ -39,6 +39,8 @@ struct Client {
     sessions: Arc<Sessions>,
     live: Arc<Live>,
     role: Role,
+    /// What the guest knows its call by, until it has the exit status.
+    call_id: Option<u64>,
     gone: CancellationToken,
     _place: OwnedSemaphorePermit,
 }
@@ -78,7 +80,7 @@ impl Sessions {
         by: &OperatorName,
         live: &Arc<Live>,
         run: Run,
-    ) -> Result<(Client, Frame)> {
+    ) -> Result<(Client, RunRequest)> {
         let place = live.commands.clone().try_acquire_owned().map_err(|_| {
             Error::Exhausted(format!(
                 "a session has at most {MAX_COMMANDS} commands at once; let one end"
@@ -115,14 +117,17 @@ impl Sessions {
         if let Role::Main { .. } = role {
             live.main.send_modify(|main| main.clients += 1);
         }
+        let call_id = u64::from_le_bytes(bulkhead_grants::random());
         let client = Client {
             sessions: self.clone(),
             live: live.clone(),
             role,
+            call_id: Some(call_id),
             gone: CancellationToken::new(),
             _place: place,
         };
-        Ok((client, first))
+        let frame = Some(first);
+        Ok((client, RunRequest { frame, call_id }))
     }
 
     async fn note_end(self: Arc<Self>, mut record: Record) -> Result<()> {
@@ -136,16 +141,16 @@ impl Sessions {
 /// The guest's connection drives this, so input flows even while the client reads nothing.
 fn forward(
     live: Arc<Live>,
-    first: Frame,
+    first: RunRequest,
     input: impl Stream<Item = Result<ProcessInput>>,
     refuse: mpsc::Sender<Error>,
 ) -> impl Stream<Item = RunRequest> {
     stream! {
-        yield RunRequest { frame: Some(first) };
+        yield first;
         for await input in input {
             live.touch();
             match input {
-                Ok(input) => yield RunRequest { frame: Some(Frame::Input(input)) },
+                Ok(input) => yield RunRequest { frame: Some(Frame::Input(input)), call_id: 0 },
                 Err(error) => {
                     let _ = refuse.try_send(error);
                     break;
@@ -193,6 +198,7 @@ async fn next_event(live: &Live, output: &mut Streaming<RunResponse>) -> Result<
 impl Client {
     /// Returns once the command's end is on record: for the main one, once the session's is.
     async fn finish(mut self, exit: ExitStatus) {
+        self.call_id = None;
         match &mut self.role {
             Role::Command(end) => {
                 let Some(end) = end.take() else { return };
@@ -218,6 +224,12 @@ impl Client {
 impl Drop for Client {
     fn drop(&mut self) {
         self.gone.cancel();
+        if let Some((call_id, mut guest)) = self.call_id.zip(self.live.guest.borrow().clone()) {
+            self.sessions.tasks.background(async move {
+                let _ = tokio::time::timeout(REPLY_TIMEOUT, guest.leave(LeaveRequest { call_id }))
+                    .await;
+            });
+        }
         match &mut self.role {
             Role::Main { .. } => self.live.main.send_modify(|main| main.clients -= 1),
             Role::Command(end) => {

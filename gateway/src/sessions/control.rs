@@ -30,7 +30,7 @@ const MAX_HANDSHAKES: usize = 4;
 /// The least time between two connections to one socket.
 const ACCEPT_PAUSE: Duration = Duration::from_millis(100);
 const GREETING_TIMEOUT: Duration = Duration::from_secs(5);
-const REPLY_TIMEOUT: Duration = Duration::from_secs(20);
+pub(super) const REPLY_TIMEOUT: Duration = Duration::from_secs(20);
 /// How long the isolator gets to say why a sandbox went quiet.
 const VERDICT_TIMEOUT: Duration = Duration::from_secs(5);
 const MAX_FRAME_BYTES: usize = (1 << 20) + 4096;
@@ -54,22 +54,58 @@ impl Drop for Hangup {
     }
 }
 
+/// A control socket that is listened on. Its guest can dial, and waits to be answered.
+pub(super) struct Door {
+    listener: UnixListener,
+    caller: Option<UnixStream>,
+}
+
+impl Door {
+    pub(super) fn has_caller(&mut self) -> bool {
+        if self.caller.is_none()
+            && let Some(Ok((stream, _))) = self.listener.accept().now_or_never()
+        {
+            self.caller = Some(stream);
+        }
+        self.caller.is_some()
+    }
+
+    fn callers(self) -> impl Stream<Item = UnixStream> {
+        let Self { listener, caller } = self;
+        async_stream::stream! {
+            if let Some(caller) = caller {
+                yield caller;
+            }
+            loop {
+                yield socket::accept(&listener).await;
+                tokio::time::sleep(ACCEPT_PAUSE).await;
+            }
+        }
+    }
+}
+
 impl Sessions {
-    /// Makes a session live. Its guest can dial from now on, and waits to be answered.
-    pub(super) fn listen(&self, row: &Row) -> Result<(Arc<Live>, UnixListener)> {
-        let listener = socket::listen(&self.control_socket(&row.id)).map_err(|error| {
+    pub(super) fn open_door(&self, id: &SessionId) -> Result<Door> {
+        let listener = socket::listen(&self.control_socket(id)).map_err(|error| {
             Error::Unavailable(format!(
                 "cannot listen for the sandbox: {error}; run `bulkhead doctor`"
             ))
         })?;
+        Ok(Door {
+            listener,
+            caller: None,
+        })
+    }
+
+    pub(super) fn make_live(&self, row: &Row) -> Arc<Live> {
         let live = Live::new(row);
         locked(&self.live).insert(row.id.clone(), live.clone());
-        Ok((live, listener))
+        live
     }
 
     /// Takes the guest's connections until the session ends.
-    pub(super) fn answer_guest(self: &Arc<Self>, live: &Arc<Live>, listener: UnixListener) {
-        let serving = self.clone().take_connections(live.clone(), listener);
+    pub(super) fn answer_guest(self: &Arc<Self>, live: &Arc<Live>, door: Door) {
+        let serving = self.clone().take_connections(live.clone(), door);
         let serving = live.ended.clone().run_until_cancelled_owned(serving);
         self.tasks.background(serving.map(drop));
     }
@@ -110,8 +146,8 @@ impl Sessions {
     }
 
     /// One connection serves at a time, and the next that completes its handshake replaces it.
-    async fn take_connections(self: Arc<Self>, live: Arc<Live>, listener: UnixListener) {
-        let handshakes = paced(listener).map(|stream| self.handshake(&live, stream));
+    async fn take_connections(self: Arc<Self>, live: Arc<Live>, door: Door) {
+        let handshakes = door.callers().map(|stream| self.handshake(&live, stream));
         let mut handshakes = pin!(handshakes.buffer_unordered(MAX_HANDSHAKES));
         let mut serving = pin!(Fuse::terminated());
         loop {
@@ -178,15 +214,6 @@ impl Sessions {
         tokio::select! {
             Err(error) = self.exchange(live, connection.guest.clone()) => error,
             never = await_main => never,
-        }
-    }
-}
-
-fn paced(listener: UnixListener) -> impl Stream<Item = UnixStream> {
-    async_stream::stream! {
-        loop {
-            yield socket::accept(&listener).await;
-            tokio::time::sleep(ACCEPT_PAUSE).await;
         }
     }
 }

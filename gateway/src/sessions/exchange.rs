@@ -131,6 +131,7 @@ impl Sessions {
         live.touch();
         live.queued.send_replace(());
         if let Some(raised) = raised {
+            live.asked.notify_one();
             self.changes.publish(&raised.into_new());
         }
         Ok(sequence)
@@ -219,6 +220,11 @@ impl Sessions {
                 .bind(live.id.as_str())
                 .fetch_all(self.store.readers())
                 .await?;
+            // So that a decision costs nothing for each session that awaits none.
+            if awaited.is_empty() {
+                live.asked.notified().await;
+                continue;
+            }
             for (request, id) in awaited {
                 if let Some((id, state)) = self.changes.outcome(&id.parse()?).await? {
                     self.tasks

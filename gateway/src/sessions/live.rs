@@ -34,6 +34,8 @@ pub struct Live {
     pub(super) main: watch::Sender<Main>,
     /// Changes when a queue has grown.
     pub(super) queued: watch::Sender<()>,
+    /// Notified when its agent has asked for a change.
+    pub(super) asked: Notify,
     pub(super) commands: Arc<Semaphore>,
     /// Cancelled once the session reads as stopped.
     pub(super) ended: CancellationToken,
@@ -66,6 +68,7 @@ impl Live {
             guest: watch::Sender::new(None),
             main: watch::Sender::default(),
             queued: watch::Sender::new(()),
+            asked: Notify::new(),
             commands: Arc::new(Semaphore::new(MAX_COMMANDS)),
             ended: CancellationToken::new(),
             doubted: Notify::new(),

@@ -6,6 +6,7 @@ mod control;
 mod exchange;
 mod files;
 mod live;
+mod pool;
 mod queues;
 mod recover;
 mod rows;
@@ -25,6 +26,7 @@ use tracing::Span;
 pub use self::commands::Run;
 pub use self::files::Parts;
 use self::live::Live;
+use self::pool::Pool;
 pub use self::rows::{Filter, group_of, unknown};
 pub use self::start::Launch;
 use crate::changes::Changes;
@@ -44,6 +46,7 @@ pub struct Sessions {
     changes: Arc<Changes>,
     /// The sessions that have a sandbox.
     live: Mutex<HashMap<SessionId, Arc<Live>>>,
+    pool: Pool,
     locks: Locks,
     /// A session does one job on its files at a time.
     copying: Locks,
@@ -67,6 +70,7 @@ impl Sessions {
             tasks: tasks.clone(),
             changes: changes.clone(),
             live: Mutex::default(),
+            pool: Pool::default(),
             locks: Mutex::default(),
             copying: Mutex::default(),
             minting: RwLock::default(),
@@ -74,6 +78,7 @@ impl Sessions {
         });
         sessions.revive().await?;
         tasks.background(sessions.clone().keep_reconciled());
+        tasks.background(sessions.clone().follow_pool());
         Ok(sessions)
     }
 

@@ -29,9 +29,10 @@ impl Sessions {
             if row.session.state() != SessionState::Running {
                 continue;
             }
-            match self.listen(&row) {
-                Ok((live, listener)) => {
-                    self.answer_guest(&live, listener);
+            match self.open_door(&row.id) {
+                Ok(door) => {
+                    let live = self.make_live(&row);
+                    self.answer_guest(&live, door);
                     self.supervise(live, &row.session);
                 }
                 Err(error) => tracing::warn!(session = %row.id, "{error}"),

@@ -6,10 +6,16 @@ use std::time::Duration;
 use bulkhead_grants::{GroupName, OperatorName, SessionId};
 use bulkhead_proto::gateway::v1::{Command, Runtime, Session, SessionState, StopReason};
 use bulkhead_proto::guest::v1::StartMainRequest;
-use bulkhead_proto::isolator::v1::{CreateSandboxRequest, Sandbox, StartSandboxRequest};
+use bulkhead_proto::isolator::v1::{
+    ClaimSandboxRequest, CreateSandboxRequest, Sandbox, StartSandboxRequest,
+};
 use bulkhead_proto::keyvault::v1::CreateSessionKeyRequest;
+use futures::TryFutureExt;
+use futures::future::ready;
 use tokio_util::sync::CancellationToken;
 
+use super::control::Door;
+use super::live::{Guest, Live};
 use super::rows::{self, Row};
 use super::{Sessions, commands, queues};
 use crate::error::{Error, Result};
@@ -27,6 +33,13 @@ pub struct Launch {
     pub hung_up: CancellationToken,
 }
 
+/// A sandbox whose guest has taken its configuration, and in which nothing else has run.
+struct Booted {
+    sandbox: Sandbox,
+    live: Arc<Live>,
+    guest: Guest,
+}
+
 impl Sessions {
     pub async fn create(
         self: Arc<Self>,
@@ -35,6 +48,9 @@ impl Sessions {
         launch: Launch,
     ) -> Result<Session> {
         self.changes.require_group(&group)?;
+        if let Some(session) = self.start_warm(&group, runtime, &launch).await? {
+            return Ok(session);
+        }
         let request = CreateSandboxRequest {
             group: group.to_string(),
             runtime: runtime.into(),
@@ -47,9 +63,7 @@ impl Sessions {
         let _lock = self.lock(&id).await;
         drop(minting);
 
-        let mut row = Row::new(id, group);
-        row.session.created_by = launch.by.to_string();
-        self.launch_or_undo(row, launch).await
+        self.start_cold(launch.row(id, group), &launch).await
     }
 
     pub async fn resume(self: Arc<Self>, id: SessionId, launch: Launch) -> Result<Session> {
@@ -63,38 +77,94 @@ impl Sessions {
         self.tear_down(&row).await?;
         row.owed = None;
         row.session.set_state(SessionState::Starting);
-        self.launch_or_undo(row, launch).await
+        self.start_cold(row, &launch).await
     }
 
-    async fn launch_or_undo(self: &Arc<Self>, row: Row, launch: Launch) -> Result<Session> {
-        let launched = self.launch(row.clone(), launch).await;
-        if launched.is_err()
-            && let Err(error) = self.abandon(row).await
+    /// `None` if the pool has no sandbox that works, and then nothing has run.
+    async fn start_warm(
+        self: &Arc<Self>,
+        group: &GroupName,
+        runtime: Runtime,
+        launch: &Launch,
+    ) -> Result<Option<Session>> {
+        let Some((id, door)) = self.pool.take(group, runtime) else {
+            return Ok(None);
+        };
+        let _lock = self.lock(&id).await;
+        let session_id = id.to_string();
+        let claim = call!(
+            self.peers,
+            isolator.claim_sandbox(ClaimSandboxRequest { session_id })
+        );
+        let Ok(claimed) = claim.await else {
+            self.pool.forget(&id);
+            // The claim may have been made, and only its reply lost.
+            self.reconcile_soon();
+            return Ok(None);
+        };
+
+        let row = launch.row(id, group.clone());
+        let started = ready(Ok(claimed.sandbox.unwrap_or_default()));
+        let booting = self.boot(&row, door, started, launch);
+        match self.or_undo(&row, booting).await {
+            Ok(booted) => self
+                .or_undo(&row, self.begin(row.clone(), booted, launch))
+                .await
+                .map(Some),
+            Err(Error::Ended(_) | Error::Unavailable(_)) if !launch.hung_up.is_cancelled() => {
+                Ok(None)
+            }
+            Err(error) => Err(error),
+        }
+    }
+
+    async fn start_cold(self: &Arc<Self>, row: Row, launch: &Launch) -> Result<Session> {
+        let session_id = row.id.to_string();
+        let start = call!(
+            self.peers,
+            isolator.start_sandbox(StartSandboxRequest { session_id })
+        );
+        let started = start.map_ok(|reply| reply.sandbox.unwrap_or_default());
+        let starting = async {
+            let door = self.open_door(&row.id)?;
+            let booted = self.boot(&row, door, started, launch).await?;
+            self.begin(row.clone(), booted, launch).await
+        };
+        self.or_undo(&row, starting).await
+    }
+
+    async fn or_undo<T>(&self, row: &Row, step: impl Future<Output = Result<T>>) -> Result<T> {
+        let outcome = step.await;
+        if outcome.is_err()
+            && let Err(error) = self.abandon(row.clone()).await
         {
             tracing::warn!(?error, "cannot yet undo a failed start: {error}");
         }
-        launched
+        outcome
     }
 
-    async fn launch(self: &Arc<Self>, mut row: Row, launch: Launch) -> Result<Session> {
-        let (live, listener) = self.listen(&row)?;
-        let session_id = row.id.to_string();
+    /// Gives a sandbox its key and its way out, and waits for its guest.
+    async fn boot(
+        self: &Arc<Self>,
+        row: &Row,
+        door: Door,
+        started: impl Future<Output = Result<Sandbox>>,
+        launch: &Launch,
+    ) -> Result<Booted> {
+        let live = self.make_live(row);
         // The sandbox can start alongside the rest, as nothing but the guest runs in it until it
         // is configured. None is cut short, so none is still under way if the start is undone.
         let (started, saved, keyed, opened) = tokio::join!(
-            call!(
-                self.peers,
-                isolator.start_sandbox(StartSandboxRequest { session_id })
-            ),
-            self.save(&row),
-            live.key.get_or_try_init(|| self.first_key(&row)),
+            started,
+            self.save(row),
+            live.key.get_or_try_init(|| self.first_key(row)),
             self.ca_certificate(&live),
         );
-        let sandbox = started?.sandbox.unwrap_or_default();
+        let sandbox = started?;
         saved.and(keyed).and(opened)?;
-        self.answer_guest(&live, listener);
+        self.answer_guest(&live, door);
 
-        let mut guest = tokio::select! {
+        let guest = tokio::select! {
             biased;
             () = launch.hung_up.cancelled() => return Err(hung_up()),
             guest = live.connected() => guest,
@@ -108,7 +178,25 @@ impl Sessions {
                 ));
             }
         };
+        Ok(Booted {
+            sandbox,
+            live,
+            guest,
+        })
+    }
 
+    /// Records the session as running, and starts its main command if it has one.
+    async fn begin(
+        self: &Arc<Self>,
+        mut row: Row,
+        booted: Booted,
+        launch: &Launch,
+    ) -> Result<Session> {
+        let Booted {
+            sandbox,
+            live,
+            mut guest,
+        } = booted;
         let kind = if row.is_first_start() {
             "session.started"
         } else {
@@ -127,7 +215,7 @@ impl Sessions {
         row.save(&mut write).await?;
         write.commit().await?;
 
-        if let Some(command) = launch.command {
+        if let Some(command) = launch.command.clone() {
             let request = StartMainRequest {
                 command: Some(command),
             };
@@ -157,6 +245,14 @@ impl Sessions {
                 .await?
                 .key,
         )
+    }
+}
+
+impl Launch {
+    fn row(&self, id: SessionId, group: GroupName) -> Row {
+        let mut row = Row::new(id, group);
+        row.session.created_by = self.by.to_string();
+        row
     }
 }
 

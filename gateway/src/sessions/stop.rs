@@ -2,6 +2,7 @@
 //! a teardown that is cut short is finished later.
 
 use std::sync::Arc;
+use std::time::Duration;
 
 use bulkhead_grants::{OperatorName, SessionId};
 use bulkhead_mesh::layout::remove_if_present;
@@ -17,6 +18,10 @@ use super::{Sessions, chat, commands, locked};
 use crate::error::{Error, Result};
 use crate::peers::call;
 use crate::store::{now, time_to_proto};
+
+/// How long the client of a main command has to leave, before the teardown competes with it for
+/// the CPU and the disk. The way out is closed first.
+const HEAD_START: Duration = Duration::from_millis(25);
 
 impl Sessions {
     pub async fn stop(self: Arc<Self>, by: OperatorName, id: SessionId) -> Result<Session> {
@@ -63,6 +68,9 @@ impl Sessions {
         }
         if recorded.is_err() {
             self.reconcile_soon();
+        }
+        if reason == StopReason::Exited && self.close_way_out(&row.id).await.is_ok() {
+            tokio::time::sleep(HEAD_START).await;
         }
         let torn_down = self.tear_down(&row).await;
         recorded.and(torn_down)
@@ -136,10 +144,7 @@ impl Sessions {
             tracing::warn!(session = %id, %error, "cannot remove a control socket");
         }
         let session_id = id.to_string();
-        let request = CloseSessionRequest {
-            session_id: session_id.clone(),
-        };
-        let close = call!(self.peers, proxy.close_session(request));
+        let close = self.close_way_out(id);
         let settled = match teardown {
             Teardown::Stop => {
                 let stop = call!(
@@ -148,6 +153,7 @@ impl Sessions {
                 );
                 let (closed, stopped) = tokio::join!(close, stop);
                 done(closed).and(done(stopped))?;
+                done(self.fail_turns_left_open(id).await)?;
                 "UPDATE sessions SET owed = NULL WHERE id = ?"
             }
             Teardown::Delete => {
@@ -169,6 +175,14 @@ impl Sessions {
             .execute(write.sql())
             .await?;
         write.commit().await
+    }
+
+    async fn close_way_out(&self, id: &SessionId) -> Result<()> {
+        let session_id = id.to_string();
+        let request = CloseSessionRequest { session_id };
+        call!(self.peers, proxy.close_session(request))
+            .await
+            .map(drop)
     }
 }
 

@@ -28,7 +28,7 @@ impl Sessions {
         self.tasks.background(async move {
             let reason = tokio::select! {
                 () = live.ended.cancelled() => return,
-                () = main_ended(&live) => StopReason::Exited,
+                reason = main_ended(&live) => reason,
                 () = live.idle_for(idle) => StopReason::Idle,
                 reason = sessions.sandbox_ended(&live) => reason,
             };
@@ -78,7 +78,7 @@ impl Sessions {
 }
 
 /// Returns when the main command has ended and its clients have had all its output.
-async fn main_ended(live: &Live) {
+async fn main_ended(live: &Live) -> StopReason {
     let stragglers_are_late = async {
         live.main_reaches(|main| main.delivered).await;
         tokio::time::sleep(STRAGGLER_TIMEOUT).await;
@@ -86,5 +86,9 @@ async fn main_ended(live: &Live) {
     tokio::select! {
         () = live.main_reaches(|main| main.exit.is_some() && main.clients == 0) => {}
         () = stragglers_are_late => {}
+    }
+    match live.main.borrow().exit {
+        Some(exit) if exit.out_of_memory => StopReason::OutOfMemory,
+        _ => StopReason::Exited,
     }
 }

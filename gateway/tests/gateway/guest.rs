@@ -22,7 +22,11 @@ use tokio::sync::watch;
 use tokio_util::task::AbortOnDropHandle;
 use tonic::{Request, Response, Status, Streaming};
 
-pub const EXIT: ExitStatus = ExitStatus { code: 7, signal: 0 };
+pub const EXIT: ExitStatus = ExitStatus {
+    code: 7,
+    signal: 0,
+    out_of_memory: false,
+};
 
 #[derive(Clone, Default)]
 pub struct Guest {
@@ -107,6 +111,7 @@ impl GuestService for Guest {
             let _ = events.unbounded_send(Event::Started(Started::default()));
             while let Ok(Some(RunRequest {
                 frame: Some(run_request::Frame::Input(input)),
+                ..
             })) = frames.message().await
             {
                 if let Some(process_input::Event::Stdin(bytes)) = input.event {
@@ -125,6 +130,10 @@ impl GuestService for Guest {
             })
         };
         Ok(Response::new(output.map(frame).boxed()))
+    }
+
+    async fn leave(&self, _: Request<LeaveRequest>) -> Reply<LeaveResponse> {
+        Ok(Response::new(LeaveResponse {}))
     }
 
     async fn start_main(&self, _: Request<StartMainRequest>) -> Reply<StartMainResponse> {

@@ -5,6 +5,7 @@ use std::fs::{self, OpenOptions};
 use std::io::{self, Write};
 use std::os::unix::fs::OpenOptionsExt;
 use std::path::Path;
+use std::pin::pin;
 use std::sync::{Arc, OnceLock};
 use std::time::Duration;
 
@@ -12,8 +13,9 @@ use bulkhead_proto::gateway::v1::{Command, ProcessOutput};
 use bulkhead_proto::guest::v1::guest_service_server::{GuestService, GuestServiceServer};
 use bulkhead_proto::guest::v1::run_request::Frame;
 use bulkhead_proto::guest::v1::{
-    ConfigureRequest, ConfigureResponse, ExchangeRequest, ExchangeResponse, RunRequest,
-    RunResponse, StartMainRequest, StartMainResponse, WaitMainRequest, WaitMainResponse,
+    ConfigureRequest, ConfigureResponse, ExchangeRequest, ExchangeResponse, LeaveRequest,
+    LeaveResponse, RunRequest, RunResponse, StartMainRequest, StartMainResponse, WaitMainRequest,
+    WaitMainResponse,
 };
 use bulkhead_proto::sandbox::{CA_BUNDLE, CONTROL_DIR, CONTROL_SOCKET, GREETING, SESSION_KEY};
 use bulkhead_seal::SessionKey;
@@ -23,6 +25,7 @@ use hyper::server::conn::http2;
 use hyper_util::rt::{TokioExecutor, TokioIo};
 use hyper_util::service::TowerToHyperService;
 use tokio::io::AsyncWriteExt;
+use tokio::sync::broadcast;
 use tokio::time::{Instant, sleep, timeout};
 use tokio_util::task::AbortOnDropHandle;
 use tonic::{Request, Response, Status, Streaming};
@@ -46,6 +49,7 @@ pub async fn serve(launcher: Launcher, queues: Arc<Queues>) -> Infallible {
         queues,
         main: MainCommand::default(),
         session: OnceLock::new(),
+        left: broadcast::Sender::new(MAX_CALLS as usize),
     });
     let mut pause = FIRST_REDIAL;
     loop {
@@ -80,6 +84,8 @@ struct Guest {
     queues: Arc<Queues>,
     main: MainCommand,
     session: OnceLock<Session>,
+    /// The id of each call whose client has gone.
+    left: broadcast::Sender<u64>,
 }
 
 struct Session {
@@ -114,7 +120,9 @@ impl GuestService for Guest {
 
     async fn run(&self, request: Request<Streaming<RunRequest>>) -> Reply<Self::RunStream> {
         let mut frames = request.into_inner();
-        let client = match first_frame(&mut frames).await?.frame {
+        let left = self.left.subscribe();
+        let RunRequest { frame, call_id } = first_frame(&mut frames).await?;
+        let client = match frame {
             Some(Frame::Start(command)) => self.launch(command).await?,
             Some(Frame::StartMain(command)) => self.main.start(self.launch(command)).await?,
             Some(Frame::AttachMain(_)) => self.main.attach()?,
@@ -122,13 +130,20 @@ impl GuestService for Guest {
                 return Err(Error::Malformed("the first frame must name a command").into());
             }
         };
-        let feeding = AbortOnDropHandle::new(tokio::spawn(feed(frames, client.input)));
+        let feeding = feed(frames, client.input, until_left(left, call_id));
+        let feeding = AbortOnDropHandle::new(tokio::spawn(feeding));
         let output = client.output.map(move |event| {
             let _until_the_call_ends = &feeding;
             let output = Some(ProcessOutput { event: Some(event) });
             Ok(RunResponse { output })
         });
         Ok(Response::new(output.boxed()))
+    }
+
+    async fn leave(&self, request: Request<LeaveRequest>) -> Reply<LeaveResponse> {
+        // The call may have ended.
+        let _ = self.left.send(request.into_inner().call_id);
+        Ok(Response::new(LeaveResponse {}))
     }
 
     async fn start_main(&self, request: Request<StartMainRequest>) -> Reply<StartMainResponse> {
@@ -169,12 +184,23 @@ async fn first_frame(frames: &mut Streaming<RunRequest>) -> Result<RunRequest, S
     Ok(first.ok_or(Error::Malformed("no command was sent"))?)
 }
 
-async fn feed(mut frames: Streaming<RunRequest>, input: Input) {
+async fn feed(mut frames: Streaming<RunRequest>, input: Input, left: impl Future<Output = ()>) {
+    let mut left = pin!(left);
     while let Ok(Some(request)) = frames.message().await {
         if let Some(Frame::Input(frame)) = request.frame {
-            input.send(frame).await;
+            tokio::select! {
+                biased;
+                () = input.send(frame) => {}
+                () = &mut left => break,
+            }
         }
     }
+    // The end of the call is behind whatever is left.
+    while let Ok(Some(_)) = frames.message().await {}
+}
+
+async fn until_left(mut left: broadcast::Receiver<u64>, call_id: u64) {
+    while left.recv().await != Ok(call_id) {}
 }
 
 /// Replaces a file in one step, as a running command may be reading it.

@@ -1,8 +1,9 @@
-//! Starting a sandbox: plan, claim a place, build, check, start, record.
+//! Starting a sandbox: plan, take a place, build, check, start, record.
 
 use std::sync::Arc;
 use std::time::Duration;
 
+use bulkhead_enforcer::Event;
 use bulkhead_grants::{Limits, Workspace};
 use jiff::Timestamp;
 
@@ -12,6 +13,13 @@ use crate::error::{Error, Result};
 use crate::images::{self, Vetted};
 use crate::plan::Plan;
 use crate::store::{Session, State};
+
+/// A sandbox that has been checked and started.
+pub(super) struct Built {
+    pub(super) image_id: String,
+    /// Its own, and its meter's.
+    pub(super) containers: Vec<Checked>,
+}
 
 impl Sandboxes {
     /// On failure the session is as it was, and the engine has nothing new.
@@ -27,15 +35,15 @@ impl Sandboxes {
         if is_disk && !makes_volume {
             self.engine.destroy(&stopped.id, Some(Role::Copier)).await?;
         }
-        let until = Timestamp::now() + Duration::from_secs(plan.limits.lifetime_seconds);
         let session = Session {
             plan,
-            state: State::Running { until },
             ..stopped.clone()
-        };
+        }
+        .running_from_now();
 
-        self.claim(&session)?;
-        let started = self.build_and_start(session).await;
+        self.take_place(&session)?;
+        self.make_room().await;
+        let started = self.build_and_record(session).await;
         if started.is_err() {
             let mut undone = self.engine.destroy(&stopped.id, None).await;
             if undone.is_ok() && makes_volume {
@@ -51,7 +59,7 @@ impl Sandboxes {
     }
 
     /// From here on a revocation finds this session, and waits to end it.
-    fn claim(&self, session: &Session) -> Result<()> {
+    pub(super) fn take_place(&self, session: &Session) -> Result<()> {
         let mut room = Ok(());
         self.live.send_if_modified(|live| {
             room = self.check_capacity(live.len());
@@ -60,13 +68,21 @@ impl Sandboxes {
         room
     }
 
-    async fn build_and_start(&self, mut session: Session) -> Result<Session> {
+    async fn build_and_record(&self, mut session: Session) -> Result<Session> {
+        session.image_id = Some(self.build(&session).await?.image_id);
+        self.store
+            .update(&session, Some(session.started(false)))
+            .await?;
+        Ok(session)
+    }
+
+    pub(super) async fn build(&self, session: &Session) -> Result<Built> {
         let image = match &session.plan.image {
             Some(image) => self.images.vet(&self.engine, image, &session.id).await?,
             None => self.images.empty(&self.engine).await?,
         };
         let meter = match session.plan.workspace {
-            Workspace::Disk => Some(self.create_meter(&session).await?),
+            Workspace::Disk => Some(self.create_meter(session).await?),
             Workspace::Scratch => None,
         };
         let start_meter = async {
@@ -76,18 +92,13 @@ impl Sandboxes {
             }
         };
         // Neither is abandoned when the other fails, so that undoing them finds all that they made.
-        let (metered, started) = tokio::join!(start_meter, self.start_sandbox(&session, &image));
-        started.and(metered)?;
-
-        session.image_id = Some(image.id.clone());
-        let grants: Vec<_> = session.plan.grants.iter().map(|g| g.to_string()).collect();
-        let event = (session.event("sandbox.started"))
-            .detail("runtime", session.runtime.name())
-            .detail("workspace", session.plan.workspace)
-            .detail("image_id", &image.id)
-            .detail("grants", grants.join(" "));
-        self.store.update(&session, Some(event)).await?;
-        Ok(session)
+        let (metered, started) = tokio::join!(start_meter, self.start_sandbox(session, &image));
+        let sandbox = started?;
+        metered?;
+        Ok(Built {
+            image_id: image.id.clone(),
+            containers: meter.into_iter().chain([sandbox]).collect(),
+        })
     }
 
     async fn create_meter(&self, session: &Session) -> Result<Checked> {
@@ -98,7 +109,7 @@ impl Sandboxes {
         self.engine.create(spec).await
     }
 
-    async fn start_sandbox(&self, session: &Session, image: &Vetted) -> Result<()> {
+    async fn start_sandbox(&self, session: &Session, image: &Vetted) -> Result<Checked> {
         let Session { id, plan, .. } = session;
         let parts = Parts {
             session: id,
@@ -119,10 +130,29 @@ impl Sandboxes {
             (Err(Error::UnknownImage(_)), Some(pinned)) => return Err(images::gone(pinned)),
             (created, _) => created?,
         };
-        // A revocation that came before the claim did not find this session, but shows here.
+        // A revocation that came before it had a place did not find this session, but shows here.
         if plan.has_ended(&*self.ledger.grants().await?) {
             return Err(Error::GrantEnded);
         }
-        self.engine.start(&container).await
+        self.engine.start(&container).await?;
+        Ok(container)
+    }
+}
+
+impl Session {
+    pub(super) fn running_from_now(self) -> Self {
+        let until = Timestamp::now() + Duration::from_secs(self.plan.limits.lifetime_seconds);
+        let state = State::Running { until };
+        Self { state, ..self }
+    }
+
+    pub(super) fn started(&self, warm: bool) -> Event {
+        let grants: Vec<_> = self.plan.grants.iter().map(|g| g.to_string()).collect();
+        (self.event("sandbox.started"))
+            .detail("runtime", self.runtime.name())
+            .detail("workspace", self.plan.workspace)
+            .detail("image_id", self.image_id.as_deref().unwrap_or_default())
+            .detail("grants", grants.join(" "))
+            .detail("warm", warm)
     }
 }

@@ -3,6 +3,8 @@
 mod copier;
 mod launch;
 mod locks;
+mod pool;
+mod shelves;
 mod watch;
 
 use std::collections::HashMap;
@@ -29,6 +31,7 @@ use crate::publish::Published;
 use crate::runtimes::{Runtime, Runtimes};
 use crate::store::{Reason, Session, State, Store};
 use locks::Locks;
+use shelves::Shelves;
 
 /// How long operations in progress may delay a shutdown. The next run tidies up after the rest.
 const CLOSE_TIMEOUT: Duration = Duration::from_secs(3);
@@ -46,6 +49,7 @@ pub(crate) struct Sandboxes {
     egress: Leaves,
     /// The sessions that are running or starting.
     live: Sender<HashMap<SessionId, Session>>,
+    pool: Sender<Shelves>,
     locks: Locks,
     tasks: TaskTracker,
     shutdown: CancellationToken,
@@ -69,6 +73,7 @@ impl Sandboxes {
             control: Leaves::new(control, config.control_gid)?,
             egress: Leaves::new(egress, config.egress_gid)?,
             live: Sender::new(running.map(|s| (s.id.clone(), s)).collect()),
+            pool: Sender::new(Shelves::new(config.pool)),
             cpus: about.cpus,
             engine,
             runtimes,
@@ -87,10 +92,14 @@ impl Sandboxes {
         Ok(sandboxes)
     }
 
-    pub(crate) async fn close(&self) {
+    pub(crate) async fn close(self: &Arc<Self>) {
         self.shutdown.cancel();
         self.tasks.close();
-        let _ = tokio::time::timeout(CLOSE_TIMEOUT, self.tasks.wait()).await;
+        let closing = async {
+            self.empty_pool().await;
+            self.tasks.wait().await;
+        };
+        let _ = tokio::time::timeout(CLOSE_TIMEOUT, closing).await;
     }
 
     pub(crate) async fn create(
@@ -100,7 +109,7 @@ impl Sandboxes {
     ) -> Result<Session> {
         self.exclusively(SessionId::generate(), async move |this, id| {
             let refusal = Event::new("sandbox.refused").group(&group);
-            let created = this.mint(id, group, runtime).await;
+            let created = this.mint(id, group, runtime, State::Created).await;
             if let Err(why) = &created {
                 this.store.note_refusal(refusal, why).await;
             }
@@ -116,10 +125,17 @@ impl Sandboxes {
             if session.is_running() {
                 return Ok(session);
             }
+            this.pool.send_modify(Shelves::postpone);
             let started = this.launch(&session).await;
-            if let Err(why) = &started {
-                let refusal = session.event("sandbox.refused");
-                this.store.note_refusal(refusal, why).await;
+            match &started {
+                Ok(_) if session.state == State::Created && !session.group.is_doctor() => {
+                    this.pool.send_modify(|pool| pool.note_use(&session));
+                }
+                Ok(_) => {}
+                Err(why) => {
+                    let refusal = session.event("sandbox.refused");
+                    this.store.note_refusal(refusal, why).await;
+                }
             }
             started
         })
@@ -138,14 +154,8 @@ impl Sandboxes {
     }
 
     pub(crate) async fn remove(self: &Arc<Self>, id: SessionId) -> Result<()> {
-        self.exclusively(id, async |this, id| {
-            this.engine.destroy(&id, None).await?;
-            this.store.bury(&id).await?;
-            this.release(&id);
-            this.remove_leaves(&id).await;
-            this.engine.remove_volume(&id).await
-        })
-        .await
+        self.exclusively(id, async |this, id| this.purge(&id).await)
+            .await
     }
 
     pub(crate) async fn get(self: &Arc<Self>, id: SessionId) -> Result<Session> {
@@ -156,7 +166,9 @@ impl Sandboxes {
     }
 
     pub(crate) async fn list(&self) -> Result<Vec<Session>> {
-        self.store.all().await
+        let mut sessions = self.store.all().await?;
+        sessions.retain(|session| !session.is_pooled());
+        Ok(sessions)
     }
 
     /// Runs an operation once the session's earlier ones are done, and to its end even if the
@@ -184,6 +196,7 @@ impl Sandboxes {
         id: SessionId,
         group: GroupName,
         runtime: Option<Runtime>,
+        state: State,
     ) -> Result<Session> {
         let runtime = runtime.unwrap_or_else(|| self.runtimes.preferred());
         self.runtimes.check(runtime)?;
@@ -195,7 +208,7 @@ impl Sandboxes {
             runtime,
             plan,
             image_id: None,
-            state: State::Created,
+            state,
         };
         let id = &session.id;
         self.store.insert(&session).await?;
@@ -247,6 +260,16 @@ impl Sandboxes {
         self.release(&session.id);
         tracing::info!(session = %session.id, reason = name, "a sandbox ended");
         Ok(session)
+    }
+
+    async fn purge(&self, id: &SessionId) -> Result<()> {
+        self.engine.destroy(id, None).await?;
+        self.store.bury(id).await?;
+        self.release(id);
+        self.remove_leaves(id).await;
+        self.engine.remove_volume(id).await?;
+        self.pool.send_if_modified(|pool| pool.remove(id));
+        Ok(())
     }
 
     fn check_capacity(&self, live: usize) -> Result<()> {

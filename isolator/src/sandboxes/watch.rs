@@ -16,15 +16,23 @@ use super::Sandboxes;
 use crate::error::Result;
 use crate::store::{Reason, Session, State};
 
-const RETRY: Duration = Duration::from_secs(1);
+pub(super) const RETRY: Duration = Duration::from_secs(1);
 /// Lifetimes go by the wall clock, which a suspended host moves on while timers stand still.
 const LONGEST_SLEEP: Duration = Duration::from_secs(30);
 
 impl Sandboxes {
-    /// Adopts the sandboxes that still run, and removes what belongs to no session.
+    /// Adopts the sandboxes that still run, and removes what belongs to no session, such as the
+    /// last run's pool.
     pub(super) async fn recover(self: &Arc<Self>) -> Result<()> {
         let containers = self.engine.containers(None).await?;
-        let sessions = self.sessions_to_settle(containers.into_iter().map(|c| c.session));
+        let mut sessions = self.sessions_to_settle(containers.into_iter().map(|c| c.session));
+        let pooled = self
+            .store
+            .all()
+            .await?
+            .into_iter()
+            .filter(Session::is_pooled);
+        sessions.extend(pooled.map(|session| session.id));
         join_all(sessions.into_iter().map(async |id| {
             if self.settle(id.clone()).await.is_err() {
                 self.settle_later(id);
@@ -55,10 +63,16 @@ impl Sandboxes {
     pub(super) fn watch(self: &Arc<Self>) {
         self.in_background(self.clone().follow_grants_and_time());
         self.in_background(self.clone().follow_engine());
+        self.in_background(self.clone().keep_pool());
     }
 
     /// Ends each sandbox that may no longer run, those still starting too, and waits for that.
     pub(crate) async fn enforce(self: &Arc<Self>) -> Result<()> {
+        let (ended, discarded) = tokio::join!(self.end_overdue(), self.discard_revoked());
+        ended.and(discarded)
+    }
+
+    async fn end_overdue(self: &Arc<Self>) -> Result<()> {
         let overdue: Vec<_> = (self.live.borrow().values())
             .filter(|session| self.reason_to_end(session).is_some())
             .map(|session| session.id.clone())
@@ -90,7 +104,7 @@ impl Sandboxes {
     async fn follow_grants_and_time(self: Arc<Self>) {
         let (mut grants, mut live) = (self.ledger.subscribe(), self.live.subscribe());
         loop {
-            if let Err(error) = self.enforce().await {
+            if let Err(error) = self.end_overdue().await {
                 tracing::error!(%error, "cannot end a sandbox; trying again");
                 sleep(RETRY).await;
                 continue;
@@ -134,7 +148,8 @@ impl Sandboxes {
             self.settle_later(id);
         }
         while let Some(id) = deaths.try_next().await? {
-            if self.live.borrow().contains_key(&id) {
+            let is_live = self.live.borrow().contains_key(&id);
+            if is_live || self.pool.borrow().holds(&id) {
                 self.settle_later(id);
             }
         }
@@ -145,21 +160,24 @@ impl Sandboxes {
         &self,
         with_containers: impl Iterator<Item = SessionId>,
     ) -> BTreeSet<SessionId> {
-        let live = self.live.borrow();
-        live.keys().cloned().chain(with_containers).collect()
+        let mut sessions: BTreeSet<_> = with_containers.collect();
+        sessions.extend(self.live.borrow().keys().cloned());
+        sessions.extend(self.pool.borrow().ids(|_| true));
+        sessions
     }
 
     /// Brings a session's record and its containers into agreement.
     async fn settle(self: &Arc<Self>, id: SessionId) -> Result<()> {
-        self.exclusively(id, async |this, id| {
-            let session = this.store.find(&id).await?;
-            match session.filter(Session::is_running) {
-                Some(session) => {
-                    this.refresh(session).await?;
-                    this.end_idle_copier(&id).await
-                }
-                None => this.engine.destroy(&id, None).await,
+        self.exclusively(id, async |this, id| match this.store.find(&id).await? {
+            Some(session) if session.is_pooled() => {
+                this.pool.send_modify(|pool| pool.note_failure(&id));
+                this.purge(&id).await
             }
+            Some(session) if session.is_running() => {
+                this.refresh(session).await?;
+                this.end_idle_copier(&id).await
+            }
+            _ => this.engine.destroy(&id, None).await,
         })
         .await
     }

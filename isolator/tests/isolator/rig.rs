@@ -7,7 +7,7 @@ use std::process::Command;
 use std::sync::LazyLock;
 
 use bulkhead_grants::{Change, Image, Posture, Rule};
-use bulkhead_isolator::{Config, HostPaths};
+use bulkhead_isolator::{Config, HostPaths, PoolConfig};
 use bulkhead_mesh::{Channel, Service};
 use bulkhead_proto::enforcer::v1::Event;
 use bulkhead_proto::gateway::v1::{Runtime, StopReason};
@@ -65,6 +65,10 @@ impl Rig {
             egress_gid: own_gid,
             max_sessions: 8,
             min_free_bytes: 1,
+            pool: PoolConfig {
+                size: 0,
+                ..PoolConfig::DEFAULT
+            },
         };
         Self {
             fixture,

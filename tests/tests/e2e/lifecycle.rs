@@ -105,8 +105,7 @@ fn a_session_past_its_disk_limit_is_stopped_and_told_so() {
 #[test]
 fn running_out_of_memory_is_reported_as_that() {
     let group = disk_group(demo(), "memory = '128MiB'");
-    // Under runc the kernel kills only the command.
-    for (runtime, reason) in [("runc", "exited"), ("runsc", "out_of_memory")] {
+    for runtime in RUNTIMES {
         let hog = "echo $BULKHEAD_SESSION; exec dd if=/dev/zero of=/dev/null bs=512M count=1";
         let ran = demo().shell(&group, runtime, hog).run();
         assert!(
@@ -114,7 +113,7 @@ fn running_out_of_memory_is_reported_as_that() {
             "{runtime}: {ran:?}"
         );
         let id = ran.text().trim().to_owned();
-        assert_stops(&id, reason);
+        assert_stops(&id, "out_of_memory");
         demo().bulkhead(&["session", "rm", &id]).ok();
     }
 }

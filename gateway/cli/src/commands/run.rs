@@ -313,7 +313,9 @@ async fn conclude(
 ) -> Result<u8> {
     match ending {
         Ok(Ending::Exited(status)) => {
+            // The sandbox has already said so if it ran out of memory.
             if status.signal == KILL
+                && !status.out_of_memory
                 && let Some(why) = session::why_stopped(client, id).await
             {
                 output::warning(why);

@@ -16,6 +16,8 @@ use crate::output::{PLAIN, Text, YELLOW};
 
 const MAX_NOTICES: usize = 20;
 const MAX_DETAIL_CHARS: usize = 300;
+/// A command that ends sooner than this needs only the last read.
+const FOLLOW_DELAY: Duration = Duration::from_millis(100);
 /// How long our exit may wait for the last records.
 const LAST_READ_TIMEOUT: Duration = Duration::from_secs(3);
 
@@ -44,6 +46,7 @@ impl Blocked {
 
     /// Collects refusals until it is dropped, and prints each as it comes if `at_once`.
     pub async fn follow(&mut self, at_once: bool) -> Infallible {
+        tokio::time::sleep(FOLLOW_DELAY).await;
         let _ = self.read(true, at_once).await;
         std::future::pending().await
     }

@@ -108,5 +108,6 @@ fn exit_status(status: WaitStatus) -> ExitStatus {
     ExitStatus {
         code: status.exit_status().unwrap_or(128 + signal),
         signal: signal.cast_unsigned(),
+        out_of_memory: false,
     }
 }

@@ -157,7 +157,10 @@ fn started(terminal: bool) -> impl Stream<Item = Event> {
 
 fn failed(terminal: bool, code: i32, problem: &str) -> Client {
     let line = complaint(terminal, problem);
-    let exit = Event::Exit(ExitStatus { code, signal: 0 });
+    let exit = Event::Exit(ExitStatus {
+        code,
+        ..Default::default()
+    });
     Client {
         input: Input::default(),
         output: started(terminal).chain(stream::iter([line, exit])).boxed(),

@@ -37,8 +37,9 @@ pub async fn relay(child: Child, sources: Vec<Source>, events: mpsc::Sender<Even
                 .map(|source| source.relay(&child, &events)),
         )
         .await;
-        let exit = child.exit().await;
+        let mut exit = child.exit().await;
         if exit.code != 0 && memory::kills() > kills_before {
+            exit.out_of_memory = exit.code == 128 + libc::SIGKILL;
             let _ = events.send(complaint(terminal, memory::EXHAUSTED)).await;
         }
         let _ = events.send(Event::Exit(exit)).await;

@@ -46,7 +46,12 @@ pub fn noise(length: u32) -> Vec<u8> {
 impl Sandbox {
     pub async fn open(&self, first: Frame) -> Result<Call, Status> {
         let (requests, stream) = mpsc::unbounded_channel();
-        requests.send(RunRequest { frame: Some(first) }).unwrap();
+        requests
+            .send(RunRequest {
+                frame: Some(first),
+                call_id: 0,
+            })
+            .unwrap();
         let stream = UnboundedReceiverStream::new(stream);
         let mut responses = self.client.clone().run(stream).await?.into_inner();
         let first = responses.message().await?.unwrap().output.unwrap().event;
@@ -86,7 +91,7 @@ impl Call {
     pub fn send(&self, event: In) {
         let frame = Some(Frame::Input(ProcessInput { event: Some(event) }));
         // The command may have ended.
-        let _ = self.requests.send(RunRequest { frame });
+        let _ = self.requests.send(RunRequest { frame, call_id: 0 });
     }
 
     pub fn write(&self, bytes: impl AsRef<[u8]>) {

@@ -97,7 +97,12 @@ async fn the_exit_status_is_the_true_one(sandbox: &mut Sandbox) {
         (elsewhere, 126, 0, "cannot enter"),
     ] {
         let finished = sandbox.run(command).await;
-        assert_eq!(finished.exit, ExitStatus { code, signal }, "{finished:?}");
+        let exit = ExitStatus {
+            code,
+            signal,
+            out_of_memory: false,
+        };
+        assert_eq!(finished.exit, exit, "{finished:?}");
         assert!(finished.stderr.contains(complaint), "{finished:?}");
     }
 }
