@@ -72,6 +72,7 @@ enum Command {
     Audit(audit::Command),
     Usage(usage::Usage),
     Dashboard(dashboard::Dashboard),
+    Redteam(deploy::redteam::Redteam),
     /// Print a shell's completion script
     #[command(after_help = "Example:\n  source <(bulkhead completions bash)")]
     Completions {
@@ -107,6 +108,7 @@ async fn dispatch(Cli { command, by, json }: Cli) -> Result<u8> {
         Command::Run(command) => return command.run(&app()?).await,
         Command::Exec(command) => return command.run(&app()?).await,
         Command::Attach(command) => return command.run(&app()?).await,
+        Command::Redteam(command) => return Ok(command.run(json).await),
         Command::Deploy(command) => command.run(&app()?.home, json).await,
         Command::Status(command) => command.run(&app()?).await,
         Command::Preset(command) => command.run(&app()?).await,
