@@ -24,7 +24,7 @@ BENCH_BIN := $(abspath $(TARGET_DIR))/bench-bin
 export PATH := $(CURDIR)/.tools/bin:$(PATH)
 
 .NOTPARALLEL:
-.PHONY: bench api-image dist test-install build demo gvisor fuzz test lint tools test-build test-rust test-demo test-redteam
+.PHONY: advisories bench api-image dist test-install build demo gvisor fuzz test lint tools test-build test-rust test-demo test-redteam
 
 ## Static binaries, in bin/.
 build:
@@ -70,6 +70,10 @@ test-install: tools
 api-image: tools
 	buf build proto --path $(PUBLIC_API) --exclude-source-info --output $(API_IMAGE)
 
+## Checks the dependencies against RustSec's database, which it downloads. It is not part of `test`.
+advisories: tools
+	cargo-deny --locked check advisories
+
 tools:
 	scripts/tools.sh
 
@@ -79,6 +83,7 @@ lint: tools
 	rustfmt --check --edition 2024 $(PRELOAD)
 	clippy-driver --edition 2024 --crate-type cdylib -Cpanic=abort --emit metadata --out-dir $(TARGET_DIR) \
 		--deny warnings $(PRELOAD)
+	cargo-deny --locked check licenses bans sources
 	buf lint proto
 	buf breaking proto --against $(API_IMAGE)
 	buf format --diff --exit-code proto
@@ -86,6 +91,9 @@ lint: tools
 	actionlint
 	ruff check --quiet .
 	ruff format --check --quiet .
+	PATH="$(CURDIR)/.tools/venv/bin:$$PATH" examples/python/generate.sh
+	mypy --strict --cache-dir $(TARGET_DIR)/mypy --python-executable .tools/venv/bin/python \
+		$$(git ls-files '*.py' ':!tests')
 	cd services/dashboard && biome ci --error-on-warnings && tsc
 
 test-build: tools gvisor

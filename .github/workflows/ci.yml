@@ -20,6 +20,9 @@ jobs:
         run: rustup toolchain install 1.95 --profile minimal --component clippy,rustfmt && rustup default 1.95
       - name: Lint, test and red-team under runc and gVisor
         run: .ci/run
+      - name: Check the dependencies for advisories
+        if: ${{ !cancelled() }}
+        run: make advisories
       - uses: actions/upload-artifact@v4
         if: always()
         with:
