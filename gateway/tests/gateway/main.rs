@@ -14,5 +14,6 @@ mod full_disk;
 mod guest;
 mod interleavings;
 mod peers;
+mod pool;
 mod proposals;
 mod sessions;
