@@ -5,7 +5,7 @@ use std::sync::Arc;
 
 use anyhow::{Context, ensure};
 use bulkhead_grants::{Change, ChangeId};
-use bulkhead_proto::gateway::v1::{ChangeState, Message, MessageKind};
+use bulkhead_proto::gateway::v1::{ChangeState, Message, MessageKind, SessionState};
 use bulkhead_proto::guest::v1::exchange_request::{Frame, Resume};
 use bulkhead_proto::guest::v1::inbound::{self, ChangeOutcome};
 use bulkhead_proto::guest::v1::outbound::{ChangeRequest, Item, Reply};
@@ -17,7 +17,7 @@ use tokio_stream::wrappers::ReceiverStream;
 
 use super::live::{Guest, Live};
 use super::queues::{Queues, Standing};
-use super::{Sessions, chat};
+use super::{Sessions, chat, rows};
 use crate::changes::{Raised, plan_for_agent};
 use crate::error::{Result, cut};
 use crate::store::signed;
@@ -111,8 +111,10 @@ impl Sessions {
             _ => None,
         };
         let mut write = self.store.durable().await?;
+        // A stop has ended every open turn, and none may end twice.
+        let state = rows::get(write.sql(), &live.id).await?.session.state();
         let mut queues = Queues::open(&mut write, &live.id, key).await?;
-        if sequence != queues.standing.outbound + 1 {
+        if state == SessionState::Stopped || sequence != queues.standing.outbound + 1 {
             return Ok(queues.standing.outbound);
         }
         queues.standing.outbound = sequence;
