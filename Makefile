@@ -24,7 +24,7 @@ BENCH_BIN := $(abspath $(TARGET_DIR))/bench-bin
 export PATH := $(CURDIR)/.tools/bin:$(PATH)
 
 .NOTPARALLEL:
-.PHONY: advisories bench api-image dist test-install build demo gvisor fuzz test lint tools test-build test-rust test-demo test-redteam
+.PHONY: chaos advisories bench api-image dist test-install build demo gvisor fuzz test lint tools test-build test-rust test-demo test-redteam
 
 ## Static binaries, in bin/.
 build:
@@ -57,6 +57,14 @@ bench: tools gvisor
 	$(CARGO) build $(WORKSPACE) --release --bin bulkhead-bench
 	BULKHEAD_BIN=$(BENCH_BIN) scripts/bench.sh $(dir $(OUT))release/bulkhead-bench \
 		--output $(TARGET_DIR)/bench.json $(if $(PERCENT),--percent $(PERCENT)) $(ONLY)
+
+## Kills services at random under load. `test` has a short run. SEED=n repeats one's choices.
+chaos: KILLS ?= 200
+chaos: SEED ?= $(shell date +%s)
+chaos: build gvisor
+	scripts/test-images.sh busybox
+	KILLS=$(KILLS) SEED=$(SEED) BULKHEAD_BIN=$(abspath $(BIN)) \
+		$(CARGO) test $(WORKSPACE) --test e2e chaos:: -- --nocapture
 
 ## Ten minutes of each fuzz target. It is not part of `test`.
 fuzz:
