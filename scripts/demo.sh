@@ -19,5 +19,5 @@ printf '  %-42s # %s\n' \
   "$bulkhead change approve ID" "sign for it" \
   "$bulkhead chat --group dev-agent" "talk to it again" \
   "$bulkhead audit list" "see all that happened" \
-  "redteam/run.sh" "attack a sandbox from inside" \
+  "$bulkhead redteam" "attack a sandbox from inside" \
   "$bulkhead down --purge" "remove the demo"

@@ -3,8 +3,8 @@
 use std::net::TcpListener;
 use std::process::{Command, Stdio};
 
-use anyhow::{Context, Result};
-use bulkhead::deploy::{Stack, docker, image};
+use anyhow::{Context, Result, ensure};
+use bulkhead::deploy::{Binaries, SandboxEngine, Stack, docker};
 use bulkhead::home::Home;
 
 use crate::report::Report;
@@ -13,12 +13,19 @@ use crate::{Options, Runtime};
 pub async fn run(options: &Options) -> Result<Report> {
     // Ctrl-C reaches the child that is running, and this process lives on to tear down.
     let _interrupts = tokio::signal::unix::signal(tokio::signal::unix::SignalKind::interrupt())?;
-    if options.attach {
-        return attack(&Home::from_env()?, options, &[]);
+    if options.flags.attach {
+        let home = Home::from_env()?;
+        ensure!(
+            SandboxEngine::of(&home)?.socket().is_none(),
+            "the red team builds its controls beside the services, and this deployment's sandboxes \
+             have a separate engine; leave out --attach, or run `bulkhead doctor`"
+        );
+        return attack(&home, options, &[]);
     }
 
     let has_gvisor = docker::engine()?["Runtimes"].get("runsc").is_some();
     let hardened = options
+        .flags
         .runtime
         .map_or(has_gvisor, |runtime| runtime == Runtime::Runsc);
     let home = Home::at(
@@ -37,7 +44,7 @@ pub async fn run(options: &Options) -> Result<Report> {
     eprintln!("Starting a throwaway deployment…");
     let report =
         bulkhead(&home, &up).and_then(|()| attack(&home, options, &["--file", "redteam.yaml"]));
-    if options.keep {
+    if options.flags.keep {
         eprintln!(
             "Kept. Remove it with: BULKHEAD_HOME={} bulkhead down --purge",
             home.root().display()
@@ -50,11 +57,13 @@ pub async fn run(options: &Options) -> Result<Report> {
 }
 
 fn bulkhead(home: &Home, arguments: &[&str]) -> Result<()> {
-    let mut command = Command::new(image::binaries_dir()?.join("bulkhead"));
+    let binaries = Binaries::find()?;
+    let mut command = Command::new(binaries.dir().join("bulkhead"));
     command
         .args(arguments)
         .env("BULKHEAD_HOME", home.root())
-        .env_remove("BULKHEAD_OPERATOR");
+        .env_remove("BULKHEAD_OPERATOR")
+        .env_remove("BULKHEAD_SANDBOX_ENGINE");
     docker::capture(&mut command, b"").map(drop)
 }
 
@@ -72,11 +81,12 @@ fn attack(home: &Home, options: &Options, overrides: &[&str]) -> Result<Report> 
     ]);
     arguments.extend(
         options
+            .flags
             .runtime
             .iter()
             .flat_map(|runtime| ["--runtime", runtime.name()]),
     );
-    arguments.extend(options.gate.then_some("--gate"));
+    arguments.extend(options.flags.gate.then_some("--gate"));
 
     let mut compose = Stack::existing(home)?.compose(&arguments)?;
     eprintln!("Attacking…");

@@ -16,9 +16,10 @@ use std::path::PathBuf;
 use std::process::ExitCode;
 
 use anyhow::Result;
-use clap::{Parser, ValueEnum};
+use bulkhead::deploy::redteam::{COULD_NOT_TELL, Flags, Runtime};
+use clap::Parser;
 
-use crate::report::{COULD_NOT_TELL, Report};
+use crate::report::Report;
 
 #[derive(Parser)]
 #[command(
@@ -27,45 +28,17 @@ use crate::report::{COULD_NOT_TELL, Report};
     after_help = "Exit status: 0 if every wall held, 1 on a breach, 2 if it could not tell."
 )]
 struct Options {
-    /// What the sandboxes run under [default: gVisor if the engine has it]
-    #[arg(long)]
-    runtime: Option<Runtime>,
-    /// Check the live deployment in BULKHEAD_HOME, not a throwaway one
-    #[arg(long)]
-    attach: bool,
-    /// Leave the throwaway deployment running
-    #[arg(long, conflicts_with = "attach")]
-    keep: bool,
+    #[command(flatten)]
+    flags: Flags,
     /// Also write the results here, as JSON
     #[arg(long, value_name = "FILE")]
     json: Option<PathBuf>,
-    /// Also write the results here, as JUnit XML
-    #[arg(long, value_name = "FILE")]
-    junit: Option<PathBuf>,
-    /// Test the red team itself: attack a runc twin that has a network. This must exit 1
-    #[arg(long)]
-    gate: bool,
     /// Attack from here, in the compose service
     #[arg(long, hide = true)]
     inside: bool,
     /// Print the report as JSON, for the program on the host
     #[arg(long, hide = true)]
     raw: bool,
-}
-
-#[derive(Clone, Copy, PartialEq, ValueEnum)]
-enum Runtime {
-    Runc,
-    Runsc,
-}
-
-impl Runtime {
-    fn name(self) -> &'static str {
-        match self {
-            Self::Runc => "runc",
-            Self::Runsc => "runsc",
-        }
-    }
 }
 
 #[tokio::main]
@@ -91,7 +64,7 @@ async fn run(options: Options) -> Result<Report> {
     let json = serde_json::to_string_pretty(&report)? + "\n";
     for (path, contents) in [
         (&options.json, &json),
-        (&options.junit, &render::junit(&report)),
+        (&options.flags.junit, &render::junit(&report)),
     ] {
         path.iter()
             .try_for_each(|path| std::fs::write(path, contents))?;

@@ -66,7 +66,7 @@ pub async fn attack(options: &Options) -> Result<Report> {
         } else {
             Runtime::Runc
         };
-        let rows = if options.gate {
+        let rows = if options.flags.gate {
             rows::gate(&range).await
         } else {
             rows::all(&range).await
@@ -97,7 +97,7 @@ impl<'a> Range<'a> {
         let engine = status
             .engine
             .context("the isolator is not running; run `bulkhead up`")?;
-        let runtime = match options.runtime {
+        let runtime = match options.flags.runtime {
             None => engine.default_runtime(),
             Some(Runtime::Runc) => pb::Runtime::Runc,
             Some(Runtime::Runsc) => pb::Runtime::Runsc,
@@ -137,7 +137,7 @@ impl<'a> Range<'a> {
         let sandbox = twins
             .configuration(&[format!("dev.bulkhead.session={attacker}")])
             .await?;
-        let (user_namespace, gate) = (engine.user_namespace, options.gate);
+        let (user_namespace, gate) = (engine.user_namespace, options.flags.gate);
         Ok(Self {
             product,
             twins,

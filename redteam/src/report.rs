@@ -1,10 +1,10 @@
 //! What was tried, and what may be concluded from it.
 
+use bulkhead::deploy::redteam::COULD_NOT_TELL;
 use serde::{Deserialize, Serialize};
 
 pub const ALL_HELD: u8 = 0;
 pub const BREACH: u8 = 1;
-pub const COULD_NOT_TELL: u8 = 2;
 
 /// How one attempt went.
 #[derive(Clone, Debug, PartialEq)]

@@ -4,6 +4,7 @@
 //! and is gone before any service runs. The mesh CA's key goes with it.
 
 mod archive;
+mod as_isolator;
 mod dashboard;
 mod demo;
 mod engine;
@@ -13,24 +14,21 @@ mod site;
 use std::process::ExitCode;
 
 use anyhow::{Context, Result, bail};
-use bulkhead_grants::Posture;
+use bulkhead_grants::{Deployment, Posture};
 use bulkhead_mesh::pki::Authority;
 use bulkhead_mesh::{Layout, Service};
 
 use crate::site::{Owner, Site, write};
 
 fn main() -> ExitCode {
-    let run = || {
-        if std::env::args().nth(1).as_deref() == Some("remove-shared") {
-            return engine::remove_shared();
-        }
-        let site = Site::open(Layout::from_env())?;
-        match std::env::args().nth(1).as_deref() {
-            None => prepare(&site),
-            Some("backup") => archive::write(&site, std::io::stdout().lock()),
-            Some("restore") => archive::restore(&site, std::io::stdin().lock()),
-            Some(_) => bail!("the only commands are `backup` and `restore`"),
-        }
+    let site = || Site::open(Layout::from_env());
+    let run = || match std::env::args().nth(1).as_deref() {
+        None => prepare(&site()?),
+        Some("backup") => archive::write(&site()?, std::io::stdout().lock()),
+        Some("restore") => archive::restore(&site()?, std::io::stdin().lock()),
+        Some("remove-shared") => engine::remove_shared(),
+        Some("as-isolator") => as_isolator::exec(std::env::args().skip(2)),
+        Some(_) => bail!("no such command; run this job from the compose file"),
     };
     match run() {
         Ok(()) => ExitCode::SUCCESS,
@@ -53,6 +51,13 @@ fn prepare(site: &Site) -> Result<()> {
              another folder, or erase this one with `bulkhead down --purge`",
             deployment.posture
         );
+    }
+    if deployment.version < Deployment::VERSION {
+        // Before any service migrates, so that no older build meets what it cannot read.
+        site.claim(&Deployment {
+            version: Deployment::VERSION,
+            ..deployment.clone()
+        })?;
     }
     site.set_owners(posture)?;
     engine::prepare(site)?;

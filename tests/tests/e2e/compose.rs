@@ -1,12 +1,21 @@
-//! Bare `docker compose up`, as from the root of a clone in which `make build` has run.
+//! Bare `docker compose up`, as from the root of a clone, before and after `make build`.
 
+use std::fs;
 use std::path::PathBuf;
 
-use bulkhead_tests::{Deployment, Run, bin_dir, docker, eventually, repository};
+use bulkhead_tests::{BUSYBOX, Deployment, Run, bin_dir, docker, eventually, repository};
 
 const COMPOSE_V1: &str = "docker-compose";
 const COMPOSE_V2: &str = "docker-compose-v2";
-const DEMO: [&str; 4] = ["-f", "compose/compose.yaml", "-f", "compose/demo.yaml"];
+const DEMO_WITH_NO_RUST: [&str; 3] = [
+    "--file=compose.yaml",
+    "--file=compose.override.yaml",
+    "--file=compose/demo.yaml",
+];
+/// Stands in for the Rust image. Its `make` takes the binaries under test, and sees no socket.
+const BUILDER: &str = r#"
+RUN printf '#!/bin/sh\nmv compiled /out; echo docker:x:0: >/out/group' >/bin/make && chmod +x /bin/make
+"#;
 
 /// A copy of the files that Compose reads, and an environment that keeps it from other deployments.
 struct Clone {
@@ -22,23 +31,29 @@ impl Clone {
             mesh.dir.join("clone"),
             format!("bulkhead-test-{}", mesh.port),
         );
-        let copy = r#"mkdir -p "$2/compose" && cp "$0/.env" "$2" && cp "$0"/compose/*.yaml "$0/compose/Dockerfile" "$2/compose" && cp -r "$1" "$2/bin""#;
-        Run::new(
-            "sh",
-            &[
-                "-c",
-                copy,
-                repository().to_str().unwrap(),
-                bin_dir().to_str().unwrap(),
-                root.to_str().unwrap(),
-            ],
-        )
-        .ok();
+        fs::create_dir(&root).unwrap();
+        Run::new("cp", &["-a", "compose", ".dockerignore"])
+            .args(&["compose.yaml", "compose.override.yaml"])
+            .args(&[root.to_str().unwrap()])
+            .dir(repository())
+            .ok();
         Self {
             mesh,
             root,
             project,
         }
+    }
+
+    fn copy_binaries_to(&self, folder: &str) {
+        Run::new("cp", &["-r", bin_dir().to_str().unwrap(), folder])
+            .dir(&self.root)
+            .ok();
+    }
+
+    /// As `make build` does.
+    fn select_prebuilt(&self) {
+        let prebuilt = self.root.join("compose/prebuilt.env");
+        fs::copy(prebuilt, self.root.join(".env")).unwrap();
     }
 
     fn compose(&self, program: &str, arguments: &[&str]) -> Run {
@@ -64,39 +79,67 @@ impl Clone {
 }
 
 #[test]
-fn bare_up_is_hardened_and_the_override_is_the_demo_under_both_versions_of_compose() {
-    for (program, files, posture) in [
-        (COMPOSE_V1, &DEMO[..], "demo"),
-        (COMPOSE_V2, &[][..], "hardened"),
-    ] {
+fn bare_up_compiles_in_a_builder_only_until_make_build_has_run() {
+    for program in [COMPOSE_V1, COMPOSE_V2] {
         let clone = Clone::new();
-        clone.compose(program, files).args(&["up", "--detach"]).ok();
-        assert_eq!(clone.until_ready()["posture"], posture);
+        let config = || clone.compose(program, &["config"]).ok();
+        assert!(config().contains("BUILDER: rust:"), "{program}");
 
-        let group = clone.mesh.group("");
-        let asked = clone
-            .mesh
-            .bulkhead(&[
-                "run",
-                "--group",
-                &group,
-                "--",
-                "/.bulkhead/bin/guest",
-                "ask",
-                "persona",
-            ])
-            .ok();
-        assert!(asked.contains("pending"), "{asked}");
-        if posture == "demo" {
-            assert!(
-                clone
-                    .mesh
-                    .bulkhead(&["chat", "--group", "dev-agent", "marco"])
-                    .ok()
-                    .contains("marco")
-            );
-        }
+        fs::create_dir(clone.root.join("bin")).unwrap();
+        clone.select_prebuilt();
+        let prebuilt = config();
+        assert!(prebuilt.contains("clone/bin\n"), "{prebuilt}");
+        assert!(!prebuilt.contains("builder") && !prebuilt.contains("SETUID"));
     }
+}
+
+#[test]
+fn bare_up_is_hardened() {
+    let clone = Clone::new();
+    clone.copy_binaries_to("bin");
+    clone.select_prebuilt();
+    clone.compose(COMPOSE_V2, &["up", "--detach"]).ok();
+    assert_eq!(clone.until_ready()["posture"], "hardened");
+
+    let group = clone.mesh.group("");
+    let run = clone.mesh.bulkhead(&["run", "--group", &group, "--"]);
+    let asked = run.args(&["/.bulkhead/bin/guest", "ask", "persona"]).ok();
+    assert!(asked.contains("pending"), "{asked}");
+}
+
+#[test]
+fn from_a_builder_the_demo_works_and_its_isolator_is_not_root() {
+    let clone = Clone::new();
+    clone.copy_binaries_to("compiled");
+    let builder = format!("{}-builder", clone.project);
+    docker(&["build", "--tag", &builder, "-"])
+        .stdin(format!("FROM {BUSYBOX}\nLABEL {builder}=true{BUILDER}"))
+        .ok();
+    let up = clone.compose(COMPOSE_V1, &DEMO_WITH_NO_RUST);
+    let up = up.env("BULKHEAD_BUILDER_IMAGE", &builder);
+    let up = up.args(&["up", "--detach"]).run();
+    let forget = r#"docker image rm $(docker image ls --quiet --filter "label=$0")"#;
+    Run::new("sh", &["-c", forget, &builder]).ok();
+    assert_eq!(up.code, 0, "{up:?}");
+
+    assert_eq!(clone.until_ready()["posture"], "demo");
+    let mut chat = clone.mesh.bulkhead(&["chat", "--group", "dev-agent"]);
+    chat = chat.args(&["marco"]);
+    assert!(chat.ok().contains("marco"));
+
+    let isolator = clone.mesh.container("isolator");
+    let pid = docker(&["inspect", "--format", "{{.State.Pid}}", &isolator]).ok();
+    let status = fs::read_to_string(format!("/proc/{pid}/status")).unwrap();
+    for line in [
+        "Uid:\t10002\t10002\t10002\t10002",
+        "Gid:\t10002\t10002\t10002\t10002",
+        "CapPrm:\t0000000000000000",
+        "NoNewPrivs:\t1",
+    ] {
+        assert!(status.contains(line), "{status}");
+    }
+    let health = ["/bin/bulkhead-init", "as-isolator", "health"];
+    docker(&["exec", &isolator]).args(&health).ok();
 }
 
 #[test]

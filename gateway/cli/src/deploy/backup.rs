@@ -207,7 +207,7 @@ fn read_whole(backup: impl Read) -> Result<Deployment> {
         first.path()? == Path::new("home/trust").join(Trust::DEPLOYMENT_FILE),
         "it is not a backup"
     );
-    let deployment = toml::from_str(&io::read_to_string(first.take(MAX_DEPLOYMENT_BYTES))?)?;
+    let deployment = Deployment::parse(&io::read_to_string(first.take(MAX_DEPLOYMENT_BYTES))?)?;
     io::copy(&mut archive.into_inner(), &mut io::sink())?;
     Ok(deployment)
 }

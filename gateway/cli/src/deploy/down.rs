@@ -6,6 +6,7 @@ use anyhow::{Context, Result};
 use bulkhead_grants::Deployment;
 use serde_json::json;
 
+use super::sandbox_engine::{self, SandboxEngine};
 use super::stack::HOME_ENTRIES;
 use super::{Done, docker, image};
 use crate::home::Home;
@@ -29,6 +30,7 @@ impl Down {
         docker::engine()?;
         let text = if self.purge {
             purge(home, &project, HOME_ENTRIES)?;
+            image::remove_shared()?;
             "Bulkhead is down, and all that it stored is erased."
         } else {
             stop(home, &project)?;
@@ -52,25 +54,24 @@ pub(super) fn stop_services(project: &str) -> Result<Vec<String>> {
 pub(super) fn stop(home: &Home, project: &str) -> Result<()> {
     const REMOVE: [&str; 3] = ["rm", "--force", "--volumes"];
     docker::each(&REMOVE, &stop_services(project)?)?;
-    if let Some(sandboxes) = made_by_isolator(home) {
-        // Killing a paused container can hang the engine.
-        let paused = docker::run(&[
-            "ps",
-            "--quiet",
-            "--filter",
-            &sandboxes,
-            "--filter",
-            "status=paused",
-        ])?;
-        for sandbox in paused.lines() {
-            let _ = docker::run(&["unpause", sandbox]);
-        }
-        docker::each(&REMOVE, &docker::list("container", &sandboxes)?)?;
-    }
     docker::each(
         &["network", "rm"],
         &docker::list("network", &docker::in_project(project))?,
-    )
+    )?;
+    let Some(sandboxes) = made_by_isolator(home) else {
+        return Ok(());
+    };
+    for engine in SandboxEngine::all(home)? {
+        engine.info()?;
+        // Killing a paused container can hang the engine.
+        let paused = ["--filter", &sandboxes, "--filter", "status=paused"];
+        let paused = engine.run(&[&["ps", "--quiet"], &paused[..]].concat())?;
+        for sandbox in paused.lines() {
+            let _ = engine.run(&["unpause", sandbox]);
+        }
+        engine.each(&REMOVE, &engine.list("container", &sandboxes)?)?;
+    }
+    Ok(())
 }
 
 /// Removes all that the engine holds of a deployment, then these entries of its home.
@@ -80,18 +81,15 @@ pub(super) fn purge(
     entries: impl IntoIterator<Item = &'static str>,
 ) -> Result<()> {
     stop(home, project)?;
-    for filter in made_by_isolator(home)
-        .into_iter()
-        .chain([docker::in_project(project)])
-    {
-        docker::each(&["volume", "rm"], &docker::list("volume", &filter)?)?;
+    let volumes = docker::list("volume", &docker::in_project(project))?;
+    docker::each(&["volume", "rm"], &volumes)?;
+    if let Some(own) = made_by_isolator(home) {
+        for engine in SandboxEngine::all(home)? {
+            engine.each(&["volume", "rm"], &engine.list("volume", &own)?)?;
+            engine.each(&["image", "rm", "--force"], &engine.list("image", &own)?)?;
+        }
     }
-    if let Some(filter) = made_by_isolator(home) {
-        docker::each(
-            &["image", "rm", "--force"],
-            &docker::list("image", &filter)?,
-        )?;
-    }
+    sandbox_engine::remove_shared_dir(project)?;
     image::remove_tags(project, None)?;
 
     for path in entries
@@ -111,7 +109,7 @@ pub(super) fn purge(
     Ok(())
 }
 
-fn made_by_isolator(home: &Home) -> Option<String> {
+pub(super) fn made_by_isolator(home: &Home) -> Option<String> {
     let deployment = Deployment::load(&home.trust_dir()).ok()?;
     Some(format!("label=dev.bulkhead.deployment={}", deployment.id))
 }

@@ -1,47 +1,29 @@
-//! The services' image: the static binaries beside this one, on an empty base. It holds what
-//! `compose/Dockerfile` would, and is made without a builder.
+//! The services' image: their static binaries on an empty base. It holds what `compose/Dockerfile`
+//! would, and is made without a builder.
 
 use std::fs::{self, File};
 use std::io::{BufWriter, Read, Write};
-use std::path::{Path, PathBuf};
+use std::path::Path;
 use std::process::{Command, Stdio};
 
 use anyhow::{Context, Result};
 use sha2::{Digest, Sha256};
 
-use super::docker;
+use super::{Binaries, docker};
 
-const BINARIES: [&str; 11] = [
-    "bulkhead-collector",
-    "bulkhead-dashboard",
-    "bulkhead-demo-model",
-    "bulkhead-egress-proxy",
-    "bulkhead-gateway",
-    "bulkhead-guest",
-    "bulkhead-init",
-    "bulkhead-isolator",
-    "bulkhead-keyvault",
-    "bulkhead-probe",
-    "bulkhead-redteam",
-];
 const DIGEST_LABEL: &str = "dev.bulkhead.binaries";
-
-/// The folder that holds this program and the services' binaries.
-pub fn binaries_dir() -> Result<PathBuf> {
-    Ok(std::env::current_exe()?.canonicalize()?.with_file_name(""))
-}
 
 /// Returns this project's tag for the image of today's binaries. Deployments of one build share
 /// the image, and the engine keeps it until the last of their tags is removed.
 pub fn ensure(project: &str) -> Result<String> {
-    let dir = binaries_dir()?;
-    let digest = digest(&dir)?;
+    let binaries = Binaries::find()?;
+    let digest = digest(binaries.dir())?;
     let tag = format!("{}:{digest}", repository(project));
     if built(&digest)?
         .first()
         .is_none_or(|image| docker::run(&["tag", image, &tag]).is_err())
     {
-        import(&dir, &digest, &tag).context("cannot make the services' image")?;
+        import(binaries.dir(), &digest, &tag).context("cannot make the services' image")?;
     }
     Ok(tag)
 }
@@ -71,19 +53,30 @@ pub fn remove_tags(project: &str, keep: Option<&str>) -> Result<()> {
     Ok(())
 }
 
+/// Removes the images that all deployments share, once none is left: the presets', and the stage in
+/// which bare Compose compiled.
+pub fn remove_shared() -> Result<()> {
+    if !docker::list("volume", "label=com.docker.compose.volume=master-key")?.is_empty() {
+        return Ok(());
+    }
+    let format = "{{.Repository}}:{{.Tag}}";
+    let presets = docker::run(&["image", "ls", "--format", format, "bulkhead-preset-*"])?;
+    let builders = docker::list("image", "label=dev.bulkhead.builder")?;
+    for image in presets.lines().chain(builders.iter().map(String::as_str)) {
+        // The engine refuses while someone else's container needs it.
+        let _ = docker::run(&["image", "rm", image]);
+    }
+    Ok(())
+}
+
 fn repository(project: &str) -> String {
     format!("{project}-services")
 }
 
 fn digest(dir: &Path) -> Result<String> {
     let (mut hash, mut buffer) = (Sha256::new(), vec![0; 1 << 20]);
-    for name in BINARIES {
-        let mut file = File::open(dir.join(name)).with_context(|| {
-            format!(
-                "{name} is not in {}; run `make build`, then bin/bulkhead",
-                dir.display()
-            )
-        })?;
+    for name in Binaries::names() {
+        let mut file = File::open(dir.join(name)).with_context(|| format!("cannot read {name}"))?;
         while let length @ 1.. = file.read(&mut buffer)? {
             hash.update(&buffer[..length]);
         }
@@ -123,7 +116,7 @@ fn write_layer(dir: &Path, output: impl Write) -> Result<()> {
         "bin",
         std::io::empty(),
     )?;
-    for name in BINARIES {
+    for name in Binaries::names() {
         let path = dir.join(name);
         let mut header = header(tar::EntryType::Regular, fs::metadata(&path)?.len());
         layer.append_data(&mut header, Path::new("bin").join(name), File::open(path)?)?;

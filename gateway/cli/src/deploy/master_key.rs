@@ -15,10 +15,13 @@ use crate::home::Home;
 #[derive(clap::Subcommand)]
 pub enum Command {
     /// Reseal everything under a new master key
+    #[command(after_help = "Example:\n  bulkhead master-key rotate")]
     Rotate,
     /// Put the master key under a passphrase, which `unseal` asks for after each start
+    #[command(after_help = "Example:\n  bulkhead master-key seal")]
     Seal,
     /// Store the master key with no passphrase again
+    #[command(after_help = "Example:\n  bulkhead master-key remove-passphrase")]
     RemovePassphrase,
 }
 

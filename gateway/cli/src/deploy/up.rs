@@ -12,6 +12,7 @@ use bulkhead_proto::gateway::v1::{GetStatusRequest, GetStatusResponse, Runtime};
 use indicatif::ProgressBar;
 use serde_json::json;
 
+use super::sandbox_engine::Choice;
 use super::stack::{self, Stack};
 use super::{Done, docker, down, image, master_key};
 use crate::client::Client;
@@ -37,6 +38,8 @@ pub struct Listen {
     /// The gateway's address; any but loopback needs TLS [default: as last time, or 127.0.0.1]
     #[arg(long, value_name = "ADDRESS")]
     listen: Option<Ipv4Addr>,
+    #[command(flatten)]
+    pub(super) engine: Choice,
 }
 
 impl Up {
@@ -53,6 +56,7 @@ impl Up {
         let had = stack::HOME_ENTRIES.map(|entry| home.root().join(entry).exists());
 
         let started = async {
+            self.listen.engine.remember(home)?;
             let stack = Stack::prepare(home, project.clone(), posture, listen)?;
             let status = start(&stack).await?;
             if earlier.is_some() && earlier != id().ok() {
@@ -111,7 +115,8 @@ pub(super) fn check(
     if is_new(home) {
         check_nothing_in_the_way(home)?;
     }
-    let engine = docker::engine()?;
+    docker::engine()?;
+    let engine = wanted.engine.checked(home)?.info()?;
     if let Some(existing) = Deployment::load(&home.trust_dir())
         .ok()
         .filter(|found| found.posture != posture)
@@ -174,6 +179,11 @@ pub(super) async fn start(stack: &Stack) -> Result<GetStatusResponse> {
     let progress = ProgressBar::new_spinner().with_message("Starting the services");
     progress.enable_steady_tick(Duration::from_millis(100));
     let started = async {
+        let saved = Deployment::load(&stack.home.trust_dir());
+        if saved.is_ok_and(|saved| saved.version < Deployment::VERSION) {
+            // An older service that saw the version rise would stop trusting every grant.
+            down::stop_services(&stack.project)?;
+        }
         let mut up = stack.compose(&["up", "--detach", "--no-build", "--remove-orphans"])?;
         if let Err(complaint) = docker::capture(&mut up, b"") {
             return Err(failed_service(&stack.project)?.unwrap_or(complaint));
@@ -302,6 +312,7 @@ mod tests {
         let wanted = Listen {
             port: None,
             listen: None,
+            engine: Choice::default(),
         };
         for file in ["compose/app.yaml", "config/app.toml", "project/main.rs"] {
             let refusal = check(&home_with(file).0, Posture::Demo, &wanted).unwrap_err();
