@@ -8,6 +8,7 @@ use bulkhead_proto::egress::v1 as pb;
 use bulkhead_proto::egress::v1::egress_service_server::EgressService;
 use tonic::{Request, Response, Status};
 
+use crate::journal::JournalError;
 use crate::{Proxy, usage};
 
 #[derive(Debug, thiserror::Error)]
@@ -20,6 +21,8 @@ pub enum Error {
     Listen(io::Error),
     #[error("the egress proxy's database cannot be used; check the free disk space")]
     Storage(#[from] sqlx::Error),
+    #[error(transparent)]
+    Journal(#[from] JournalError),
     #[error("too many changes were announced this minute; see `bulkhead change pending`")]
     WebhookBusy,
     #[error("the webhook {0}; check `webhook_url` in proxy.toml")]
@@ -33,7 +36,7 @@ impl From<Error> for Status {
             Error::Invalid(_) => Self::invalid_argument(message),
             Error::OtherGroup | Error::Listen(_) => Self::failed_precondition(message),
             Error::WebhookBusy => Self::resource_exhausted(message),
-            Error::Storage(_) | Error::Webhook(_) => {
+            Error::Storage(_) | Error::Journal(_) | Error::Webhook(_) => {
                 tracing::warn!(?error, "{message}");
                 Self::unavailable(message)
             }
@@ -76,6 +79,7 @@ impl EgressService for Api {
         let first_day = request
             .start_time
             .map_or(0, |time| usage::day(time.seconds));
+        self.0.journal.fold().await.map_err(Error::from)?;
         let usage = usage::report(&self.0.database, session, group, first_day).await;
         let usage = usage.map_err(Error::from)?;
         Ok(Response::new(pb::GetUsageResponse { usage }))

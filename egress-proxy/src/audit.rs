@@ -45,7 +45,7 @@ impl Session {
     }
 
     /// Records that a request was blocked or failed, unless the session has had its share.
-    pub async fn record_refusal(&self, subject: &Subject, refusal: &Refusal) {
+    pub fn record_refusal(&self, subject: &Subject, refusal: &Refusal) {
         trace::note_refusal(self, refusal);
         let proposal = refusal.proposal.as_ref();
         let proposal = proposal.and_then(|rule| serde_json::to_string(rule).ok());
@@ -71,11 +71,12 @@ impl Session {
         if unrecorded > 0 {
             event = event.detail("unrecorded", unrecorded);
         }
-        // On a task of its own, so that hanging up hides nothing.
-        let (outbox, rule) = (self.proxy.outbox.clone(), refusal.rule);
-        let recording = self.tasks.spawn(async move { outbox.record(event).await });
-        if let Ok(Err(error)) = recording.await {
-            tracing::error!(rule, "a refusal went unrecorded: {error}");
+        if let Err(error) = self.proxy.journal.record(event) {
+            return tracing::error!(rule = refusal.rule, "a refusal went unrecorded: {error}");
+        }
+        if refusal.proposal.is_some() {
+            // At once, as someone may be waiting to approve it.
+            drop(self.proxy.journal.fold());
         }
     }
 }

@@ -7,6 +7,7 @@ use std::collections::{HashMap, HashSet};
 use std::sync::{Arc, Mutex};
 use std::time::Duration;
 
+use bulkhead_enforcer::Event;
 use bulkhead_grants::{Api, GrantId, GroupName, ModelRule, Rule, SessionId, text};
 use bulkhead_mesh::Database;
 use bulkhead_model::{Call, Spent};
@@ -259,17 +260,11 @@ pub struct Charge {
 }
 
 impl Charge {
-    /// From here on, a crash leaves the whole reservation charged.
-    pub async fn store(&mut self) -> Result<(), Refusal> {
-        let database = &self.session.proxy.database;
-        let stored = self.row.recharge(database, None, Some(self.reserved)).await;
-        stored.map_err(|error| {
-            tracing::error!(%error, "cannot reserve tokens");
-            Refusal::unavailable(
-                "usage_unavailable",
-                "usage cannot be recorded; check the free disk space",
-            )
-        })?;
+    /// Records the reservation with the event that allows the call. From here on, a crash leaves
+    /// the whole of it charged.
+    pub fn store(&mut self, allowed: Event) -> Result<(), Refusal> {
+        let reservation = self.row.recharge(None, Some(self.reserved));
+        (self.session.proxy.journal).append(Some(allowed), Some(reservation))?;
         self.is_stored = true;
         Ok(())
     }
@@ -303,17 +298,10 @@ impl Drop for Charge {
                 .detail("output_tokens", spent.output_tokens)
                 .detail("estimated", spent.estimated)
         });
-        let (proxy, row) = (session.proxy.clone(), self.row.clone());
-        session.tasks.spawn(async move {
-            if let Err(error) = row.recharge(&proxy.database, Some(reserved), due).await {
-                tracing::error!(%error, "a call stays charged its reservation");
-            }
-            if let Some(event) = event
-                && let Err(error) = proxy.outbox.record(event).await
-            {
-                tracing::error!("a call's usage is not in the audit log: {error}");
-            }
-        });
+        let correction = self.row.recharge(Some(reserved), due);
+        if let Err(error) = session.proxy.journal.append(event, Some(correction)) {
+            tracing::error!("a call stays charged its reservation, as {error}");
+        }
     }
 }
 

@@ -23,7 +23,7 @@ use crate::refusal::Refusal;
 
 /// A model request's body, both as sent and as decoded.
 const MAX_BODY_BYTES: usize = 32 << 20;
-/// Bodies up to this size draw only on memory that is their session's own.
+/// Bodies up to this size, as sent and as decoded, draw only on memory that is their session's own.
 const SMALL_BODY_BYTES: usize = 2 << 20;
 const SESSION_SMALL_BYTES: usize = 8 << 20;
 const SESSION_LARGE_BYTES: usize = 2 * MAX_BODY_BYTES;
@@ -123,10 +123,13 @@ pub struct SessionMemory {
     large: [Arc<Semaphore>; 2],
 }
 
+/// One request's share of each room that it draws on.
+struct Room(Vec<OwnedSemaphorePermit>);
+
 /// Bytes that count against their session until the last of them is sent.
 struct Counted {
     bytes: Vec<u8>,
-    _room: Vec<OwnedSemaphorePermit>,
+    _room: Room,
 }
 
 impl AsRef<[u8]> for Counted {
@@ -151,70 +154,88 @@ impl SessionMemory {
         })?;
         let declared = body.size_hint().exact();
         let declared = declared.map(|bytes| usize::try_from(bytes).unwrap_or(usize::MAX));
-        if declared > Some(MAX_BODY_BYTES) {
-            return Err(too_large());
-        }
-        // The most that could be needed is taken at once, so that two readers cannot deadlock.
-        let most = declared.unwrap_or(MAX_BODY_BYTES) + encoding.map_or(0, |_| MAX_BODY_BYTES);
-        let mut room = self.take(most).await?;
-
-        let read = timeout(BODY_TIMEOUT, read_to_end(body, declared)).await;
-        let mut bytes = read.map_err(|_| bad_body("it arrived too slowly"))??;
-        if let Some(encoding) = encoding {
+        let mut chunks = body.into_data_stream().fuse();
+        let mut sent = Vec::new();
+        let mut room;
+        // A body's size may show only as it is read or decoded, so the session's own room is tried
+        // first. Whoever holds the large room never waits for another, so none can deadlock.
+        for (rooms, limit) in [
+            (&self.small[..], SMALL_BODY_BYTES),
+            (&self.large[..], MAX_BODY_BYTES),
+        ] {
+            if declared > Some(limit) {
+                continue;
+            }
+            let most = declared.unwrap_or(limit) + encoding.map_or(0, |_| limit);
+            room = Room::take(rooms, most).await?;
+            sent.reserve_exact(declared.unwrap_or(0).saturating_sub(sent.len()));
+            let read = timeout(BODY_TIMEOUT, read_past(limit, &mut chunks, &mut sent)).await;
+            read.map_err(|_| bad_body("it arrived too slowly"))??;
+            if sent.len() > limit {
+                continue;
+            }
+            let Some(encoding) = encoding else {
+                return Ok(room.hold(sent));
+            };
             // The room goes with the work, which a hang-up does not stop.
-            let decoding = tokio::task::spawn_blocking(move || (decode(encoding, &bytes), room));
-            let (decoded, kept) = decoding
-                .await
-                .map_err(|_| bad_body("it cannot be decoded"))?;
-            (bytes, room) = (decoded?, kept);
+            let decoding = move || (decode_past(limit, encoding, &sent), sent, room);
+            let decoding = tokio::task::spawn_blocking(decoding).await;
+            let decoded;
+            (decoded, sent, room) = decoding.map_err(|_| bad_body("it cannot be decoded"))?;
+            let decoded = decoded?;
+            if decoded.len() <= limit {
+                return Ok(room.hold(decoded));
+            }
         }
-        bytes.shrink_to_fit();
-        for permit in &mut room {
-            drop(permit.split(most - bytes.len()));
-        }
-        Ok(Bytes::from_owner(Counted { bytes, _room: room }))
+        Err(too_large())
     }
+}
 
-    async fn take(&self, bytes: usize) -> Result<Vec<OwnedSemaphorePermit>, Refusal> {
-        let rooms: &[_] = if bytes <= SMALL_BODY_BYTES {
-            &self.small
-        } else {
-            &self.large
-        };
+impl Room {
+    async fn take(rooms: &[Arc<Semaphore>], bytes: usize) -> Result<Self, Refusal> {
         let taking = async {
             let mut permits = Vec::new();
             for room in rooms {
                 let taking = room.clone().acquire_many_owned(bytes.try_into().ok()?);
                 permits.push(taking.await.ok()?);
             }
-            Some(permits)
+            Some(Self(permits))
         };
         let taken = timeout(MEMORY_TIMEOUT, taking).await.ok().flatten();
         taken.ok_or_else(|| Refusal::unavailable("busy", "too many large requests at once; retry"))
     }
-}
 
-async fn read_to_end(body: &mut Incoming, declared: Option<usize>) -> Result<Vec<u8>, Refusal> {
-    let mut bytes = Vec::with_capacity(declared.unwrap_or(0));
-    while let Some(frame) = body.frame().await {
-        let frame = frame.map_err(|_| bad_body("it was cut short"))?;
-        let chunk = frame.into_data().unwrap_or_default();
-        if bytes.len() + chunk.len() > MAX_BODY_BYTES {
-            return Err(too_large());
+    /// Gives back all that the bytes do not need.
+    fn hold(mut self, mut bytes: Vec<u8>) -> Bytes {
+        bytes.shrink_to_fit();
+        for permit in &mut self.0 {
+            drop(permit.split(permit.num_permits().saturating_sub(bytes.len())));
         }
-        bytes.extend_from_slice(&chunk);
+        Bytes::from_owner(Counted { bytes, _room: self })
     }
-    Ok(bytes)
 }
 
-fn decode(encoding: Encoding, encoded: &[u8]) -> Result<Vec<u8>, Refusal> {
-    let mut decoder = encoding.decode(encoded).take(MAX_BODY_BYTES as u64 + 1);
+/// Reads to the end, or to the first chunk that passes the limit.
+async fn read_past(
+    limit: usize,
+    chunks: &mut (impl Stream<Item = hyper::Result<Bytes>> + Unpin),
+    bytes: &mut Vec<u8>,
+) -> Result<(), Refusal> {
+    while bytes.len() <= limit
+        && let Some(chunk) = chunks.next().await
+    {
+        bytes.extend_from_slice(&chunk.map_err(|_| bad_body("it was cut short"))?);
+    }
+    Ok(())
+}
+
+/// Decodes to the end, or to one byte past the limit.
+fn decode_past(limit: usize, encoding: Encoding, encoded: &[u8]) -> Result<Vec<u8>, Refusal> {
+    let mut decoder = encoding.decode(encoded).take(limit as u64 + 1);
     let mut decoded = Vec::new();
     let read = futures::executor::block_on(decoder.read_to_end(&mut decoded));
-    match read.map_err(|_| bad_body("it does not match its Content-Encoding"))? {
-        ..=MAX_BODY_BYTES => Ok(decoded),
-        _ => Err(too_large()),
-    }
+    read.map_err(|_| bad_body("it does not match its Content-Encoding"))?;
+    Ok(decoded)
 }
 
 fn bad_body(why: &str) -> Refusal {

@@ -15,6 +15,7 @@ use hyper_util::rt::TokioIo;
 use rustix::net::sockopt;
 use rustls::pki_types::ServerName;
 use rustls::{ClientConfig, RootCertStore};
+use tokio::io::BufReader;
 use tokio::net::{TcpStream, UnixStream};
 use tokio::time::timeout;
 use tokio_rustls::TlsConnector;
@@ -28,6 +29,8 @@ const CONNECT_TIMEOUT: Duration = Duration::from_secs(20);
 const HEAD_START: Duration = Duration::from_millis(250);
 /// Keeps a silent connection alive through NAT, and finds a dead one.
 const KEEPALIVE: Duration = Duration::from_secs(30);
+/// On its own, rustls reads 4 KiB at a time.
+const TLS_READ_BYTES: usize = 64 << 10;
 
 /// The newest HTTP that a connection may speak.
 #[derive(Clone, Copy, PartialEq, Eq, Hash)]
@@ -85,7 +88,7 @@ impl Dialler {
             Protocol::Http1 => &self.http1,
             Protocol::Http2 => &self.http2,
         };
-        let stream = self.bytes(destination).await?;
+        let stream = BufReader::with_capacity(TLS_READ_BYTES, self.bytes(destination).await?);
         let stream = timeout(CONNECT_TIMEOUT, tls.connect(name, stream)).await??;
         let protocol = match stream.get_ref().1.alpn_protocol() {
             Some(b"h2") => Protocol::Http2,

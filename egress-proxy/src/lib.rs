@@ -12,6 +12,7 @@ mod connection;
 mod content;
 mod dial;
 mod headers;
+mod journal;
 mod leases;
 mod mask;
 mod pace;
@@ -37,6 +38,7 @@ use bulkhead_enforcer::{Enforcer, Ledger, Outbox};
 use bulkhead_mesh::Service::Gateway;
 use bulkhead_mesh::{AccessTable, Database, Mesh};
 use bulkhead_proto::egress::v1::egress_service_server::EgressServiceServer;
+use futures::FutureExt;
 use tonic::service::Routes;
 
 pub use address::OwnPorts;
@@ -61,6 +63,7 @@ struct Proxy {
     authority: authority::Authority,
     budgets: budget::Budgets,
     dialler: Arc<dial::Dialler>,
+    journal: journal::Journal,
     leases: leases::Leases,
     memory: content::SharedMemory,
     network: policy::Network,
@@ -74,12 +77,16 @@ pub async fn serve(mesh: Mesh, own_ports: OwnPorts) -> anyhow::Result<()> {
     let state = mesh.layout.state(mesh.service);
     let database = Database::open(&state).await?;
     database.migrate("proxy", sqlx::migrate!()).await?;
+    let outbox = Outbox::open(&database).await?;
+    // Before any usage is read.
+    let journal = journal::Journal::open(&state, &database, &outbox).await?;
     let proxy = Arc::new(Proxy {
         ledger: Ledger::open(&mesh, &database).await?,
-        outbox: Outbox::open(&database).await?,
+        outbox: outbox.clone(),
         authority: authority::Authority::open(&state)?,
         budgets: budget::Budgets::load(&database).await?,
         dialler: Arc::new(dial::Dialler::new(settings.roots.clone())?),
+        journal: journal.clone(),
         leases: leases::Leases::watch(&mesh),
         memory: content::SharedMemory::default(),
         sessions: sessions::Sessions::default(),
@@ -95,14 +102,20 @@ pub async fn serve(mesh: Mesh, own_ports: OwnPorts) -> anyhow::Result<()> {
         acting.cut_ended_work();
         std::future::ready(Ok(()))
     };
-    let (ledger, outbox) = (proxy.ledger.clone(), proxy.outbox.clone());
-    let routes = Routes::new(EgressServiceServer::new(api::Api(proxy.clone())))
-        .add_service(Enforcer::server(&proxy.mesh, ledger, outbox, act));
+    // If this fails, the gateway still gets what is in the outbox.
+    let flush = move || journal.fold().map(drop);
+    let enforcer =
+        Enforcer::server_with_flush(&proxy.mesh, proxy.ledger.clone(), outbox, act, flush);
+    let routes =
+        Routes::new(EgressServiceServer::new(api::Api(proxy.clone()))).add_service(enforcer);
     let served = tokio::select! {
         served = proxy.mesh.serve(ACCESS, routes) => served,
         () = proxy.follow_ledger() => Ok(()),
+        () = proxy.journal.keep_folding() => Ok(()),
     };
     proxy.drain_sessions().await;
+    // If this fails, the next start does it.
+    let _ = proxy.journal.fold().await;
     served
 }
 

@@ -2,12 +2,13 @@
 
 use std::fmt::Display;
 
-use bulkhead_enforcer::{LedgerError, OutboxError};
+use bulkhead_enforcer::LedgerError;
 use bulkhead_grants::{Api, Rule, text};
 use http::header::{CONTENT_TYPE, HeaderValue};
 use http::{Response, StatusCode};
 
 use crate::content::{self, Body};
+use crate::journal::JournalError;
 
 const MAX_MESSAGE_CHARS: usize = 1000;
 
@@ -90,8 +91,8 @@ impl From<LedgerError> for Refusal {
     }
 }
 
-impl From<OutboxError> for Refusal {
-    fn from(error: OutboxError) -> Self {
+impl From<JournalError> for Refusal {
+    fn from(error: JournalError) -> Self {
         Self::unavailable("audit_unavailable", error)
     }
 }

@@ -82,7 +82,7 @@ pub fn relay(
         };
         drop(chunks);
         let last_event = metering.take().and_then(|metering| metering.error_event(&refusal));
-        running.session().record_refusal(&subject, &refusal).await;
+        running.session().record_refusal(&subject, &refusal);
         // With no event to tell of it, the connection is broken, so that the reply cannot look whole.
         yield last_event.ok_or_else(|| io::ErrorKind::UnexpectedEof.into());
     });

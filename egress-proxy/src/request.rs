@@ -28,6 +28,7 @@ use hyper::upgrade::OnUpgrade;
 use tracing::Instrument;
 
 use crate::audit::Subject;
+use crate::budget::Charge;
 use crate::connection::Connection;
 use crate::content::{self, Body};
 use crate::dial::Protocol;
@@ -79,7 +80,7 @@ pub async fn answer(connection: &Connection, request: Request<Incoming>) -> Resp
     let answering = async {
         match exchange.dispatch().await {
             Ok(response) => response,
-            Err(refusal) => exchange.refuse(refusal).await,
+            Err(refusal) => exchange.refuse(refusal),
         }
     };
     let response = answering.instrument(span).await;
@@ -152,10 +153,7 @@ impl Exchange<'_> {
         let masker = self
             .add_secret(policy, grant, destination.origin(), &mut headers)
             .await?;
-        if let Some(charge) = &mut charge {
-            charge.store().await?;
-        }
-        self.allow(grant).await?;
+        self.allow(grant, charge.as_mut()).await?;
 
         let outbound = Outbound {
             method: self.head.method.clone(),
@@ -262,11 +260,11 @@ impl Exchange<'_> {
             Ok(fitting) => {
                 let early = fitting.by_wildcard();
                 if let Some(best) = early {
-                    self.allow(best).await?;
+                    self.allow(best, None).await?;
                 }
                 let (grant, destination, running) = self.route(fitting).await?;
                 if early.is_none_or(|best| best.id() != grant.id()) {
-                    self.allow(grant).await?;
+                    self.allow(grant, None).await?;
                 }
                 let server = self.session.proxy.dialler.bytes(&destination).await;
                 let server = server.map_err(|error| {
@@ -317,7 +315,7 @@ impl Exchange<'_> {
         mut headers: HeaderMap,
     ) -> Result<(HeaderMap, Masker), Refusal> {
         let masker = self.add_secret(policy, grant, origin, &mut headers).await?;
-        self.allow(grant).await?;
+        self.allow(grant, None).await?;
         Ok((headers, masker))
     }
 
@@ -352,9 +350,15 @@ impl Exchange<'_> {
         Ok(masker)
     }
 
-    /// The last step before sending: takes a use of a counted grant, and records the request.
-    async fn allow(&mut self, grant: &HeldGrant) -> Result<(), Refusal> {
+    /// The last step before sending: takes a use of a counted grant, and records the request with
+    /// the tokens that it has reserved.
+    async fn allow(
+        &mut self,
+        grant: &HeldGrant,
+        charge: Option<&mut Charge>,
+    ) -> Result<(), Refusal> {
         let (session, id) = (self.session, grant.id());
+        session.proxy.journal.ready().await?;
         if grant.grant().uses.is_some() {
             // On a task of its own, so that a hang-up cannot part a use from its record.
             let spending = spend(session.clone(), id.clone()).in_current_span();
@@ -365,13 +369,16 @@ impl Exchange<'_> {
                 .map_err(|_| grant_ended())??;
         }
         let allowed = session.request_event("request.allowed", &self.subject);
-        let outbox = &session.proxy.outbox;
-        outbox.record(allowed.detail("grant", id)).await?;
+        let allowed = allowed.detail("grant", id);
+        match charge {
+            Some(charge) => charge.store(allowed)?,
+            None => session.proxy.journal.record(allowed)?,
+        }
         self.trace.allowed(&self.subject, id);
         Ok(())
     }
 
-    async fn refuse(&mut self, refusal: Refusal) -> Response<Body> {
+    fn refuse(&mut self, refusal: Refusal) -> Response<Body> {
         // Many clients read no answer until they have sent everything.
         if let Some(body) = self.body.take().filter(|body| !body.is_end_stream())
             && !self.head.headers.contains_key(EXPECT)
@@ -379,7 +386,7 @@ impl Exchange<'_> {
             tokio::spawn(content::discard(body));
         }
         self.trace.refused(&self.subject, &refusal);
-        self.session.record_refusal(&self.subject, &refusal).await;
+        self.session.record_refusal(&self.subject, &refusal);
         refusal.into_response(self.subject.api)
     }
 
@@ -400,14 +407,9 @@ impl Session {
 }
 
 async fn spend(session: Arc<Session>, grant: GrantId) -> Result<(), Refusal> {
-    let uses = session.proxy.ledger.spend(&grant).await?;
-    let uses = uses.ok_or_else(grant_ended)?;
-    let used = session.event("grant.used").detail("grant", grant);
-    Ok(session
-        .proxy
-        .outbox
-        .record(used.detail("uses", uses))
-        .await?)
+    let (proxy, used) = (&session.proxy, session.event("grant.used"));
+    let uses = proxy.ledger.spend(&grant, &proxy.outbox, used).await?;
+    uses.map(drop).ok_or_else(grant_ended)
 }
 
 async fn inspect(

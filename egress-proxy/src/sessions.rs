@@ -142,6 +142,8 @@ impl Proxy {
     }
 
     async fn start_serving(self: &Arc<Self>, id: SessionId, group: GroupName) -> Result<(), Error> {
+        // A session that is opened again may have usage that is only in the journal.
+        self.journal.fold().await?;
         let account = SessionAccount::load(&self.database, &id).await?;
         let listener = socket::listen(&self.socket(&id)).map_err(Error::Listen)?;
         let session = Arc::new(Session {

@@ -77,7 +77,7 @@ pub async fn intercept(
         origin: Some(origin),
         ..Subject::default()
     };
-    session.record_refusal(&subject, &refusal).await;
+    session.record_refusal(&subject, &refusal);
 }
 
 async fn accept_tls<S: Stream>(

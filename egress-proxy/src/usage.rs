@@ -1,9 +1,12 @@
 //! The stored record of model use.
 
+use std::collections::HashMap;
+
 use bulkhead_grants::{GroupName, SessionId};
 use bulkhead_mesh::Database;
 use bulkhead_model::Spent;
 use bulkhead_proto::gateway::v1::Usage;
+use sqlx::SqliteConnection;
 
 /// No call is charged more, whatever its reply claims, so that sums cannot overflow.
 pub const MAX_CALL_TOKENS: u64 = 1 << 40;
@@ -21,7 +24,6 @@ pub struct Window {
 }
 
 /// The row that one call counts in.
-#[derive(Clone)]
 pub struct Row {
     pub session: SessionId,
     pub group: GroupName,
@@ -30,18 +32,74 @@ pub struct Row {
     pub window: Window,
 }
 
+/// What to add to one row. The journal stores these.
+#[derive(Clone, PartialEq, prost::Message)]
+pub struct Change {
+    #[prost(string, tag = 1)]
+    pub session: String,
+    #[prost(sint64, tag = 2)]
+    pub day: i64,
+    #[prost(string, tag = 3)]
+    pub model: String,
+    #[prost(string, tag = 4)]
+    pub group: String,
+    #[prost(sint64, tag = 5)]
+    pub requests: i64,
+    #[prost(sint64, tag = 6)]
+    pub estimated_requests: i64,
+    #[prost(sint64, tag = 7)]
+    pub input_tokens: i64,
+    #[prost(sint64, tag = 8)]
+    pub output_tokens: i64,
+    /// The window is not added: the later of the two stays.
+    #[prost(sint64, tag = 9)]
+    pub window_start: i64,
+    #[prost(uint32, tag = 10)]
+    pub window_calls: u32,
+}
+
 impl Row {
-    /// Changes what the call is charged, in one statement. `None` is no charge at all.
-    pub async fn recharge(
-        &self,
-        database: &Database,
-        from: Option<Spent>,
-        to: Option<Spent>,
-    ) -> sqlx::Result<()> {
+    /// A change in what the call is charged. `None` is no charge at all.
+    pub fn recharge(&self, from: Option<Spent>, to: Option<Spent>) -> Change {
         let change = |count: fn(Spent) -> u64| {
             let count = |spent: Option<Spent>| spent.map_or(0, count).min(MAX_CALL_TOKENS);
             count(to).cast_signed() - count(from).cast_signed()
         };
+        Change {
+            session: self.session.as_str().to_owned(),
+            day: self.day,
+            model: self.model.clone(),
+            group: self.group.as_str().to_owned(),
+            requests: change(|_| 1),
+            estimated_requests: change(|spent| spent.estimated.into()),
+            input_tokens: change(|spent| spent.input_tokens),
+            output_tokens: change(|spent| spent.output_tokens),
+            window_start: self.window.start,
+            window_calls: self.window.calls,
+        }
+    }
+}
+
+impl Change {
+    fn add(&mut self, other: &Self) {
+        self.requests += other.requests;
+        self.estimated_requests += other.estimated_requests;
+        self.input_tokens += other.input_tokens;
+        self.output_tokens += other.output_tokens;
+        (self.window_start, self.window_calls) =
+            (self.window_start, self.window_calls).max((other.window_start, other.window_calls));
+    }
+}
+
+/// Writes each row once, however many of the changes are to it.
+pub async fn apply(sql: &mut SqliteConnection, changes: &[&Change]) -> sqlx::Result<()> {
+    let mut sums = HashMap::<_, Change>::new();
+    for &change in changes {
+        sums.entry((&change.session, change.day, &change.model))
+            .and_modify(|sum| sum.add(change))
+            .or_insert_with(|| change.clone());
+    }
+    for sum in sums.into_values() {
         sqlx::query(
             "INSERT INTO usage VALUES (?, ?, ?, ?, ?, ?, ?, ?, ?, ?)
              ON CONFLICT DO UPDATE SET
@@ -56,20 +114,20 @@ impl Row {
                      window_calls
                  )",
         )
-        .bind(self.session.as_str())
-        .bind(self.day)
-        .bind(&self.model)
-        .bind(self.group.as_str())
-        .bind(change(|_| 1))
-        .bind(change(|spent| spent.estimated.into()))
-        .bind(change(|spent| spent.input_tokens))
-        .bind(change(|spent| spent.output_tokens))
-        .bind(self.window.start)
-        .bind(self.window.calls)
-        .execute(database.quick())
+        .bind(sum.session)
+        .bind(sum.day)
+        .bind(sum.model)
+        .bind(sum.group)
+        .bind(sum.requests)
+        .bind(sum.estimated_requests)
+        .bind(sum.input_tokens)
+        .bind(sum.output_tokens)
+        .bind(sum.window_start)
+        .bind(sum.window_calls)
+        .execute(&mut *sql)
         .await?;
-        Ok(())
     }
+    Ok(())
 }
 
 /// All the tokens that a session has spent, and its latest rate window.

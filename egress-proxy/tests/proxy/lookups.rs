@@ -1,9 +1,8 @@
 //! A look-up of a name that the sandbox chose is itself a message to the outside.
 
 use bulkhead_grants::{Grant, Rule, TunnelRule};
-use bulkhead_mesh::Database;
 
-use crate::world::{LOG, PROXY, SECRET, World};
+use crate::world::{LOG, SECRET, World};
 
 fn was_looked_up(host: &str) -> bool {
     let line = format!("looking up host={host}");
@@ -57,12 +56,7 @@ async fn a_look_up_under_a_wildcard_is_not_made_unless_it_is_recorded() {
     for rule in wildcards(&world) {
         world.grant(rule).await;
     }
-    let state = world.fixture.layout.state(PROXY);
-    let database = Database::open(&state).await.unwrap();
-    sqlx::query("CREATE TRIGGER a BEFORE INSERT ON outbox BEGIN SELECT raise(FAIL, 'full'); END")
-        .execute(database.durable())
-        .await
-        .unwrap();
+    world.jam_journal().await;
     let rule = reach(&world, "unrecorded.wild.test").await;
     assert_eq!(rule, "audit_unavailable");
     assert!(!was_looked_up("unrecorded.wild.test"));

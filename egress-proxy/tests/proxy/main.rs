@@ -10,6 +10,7 @@ mod world;
 
 mod budgets;
 mod hosts;
+mod journal;
 mod lookups;
 mod memory;
 mod models;

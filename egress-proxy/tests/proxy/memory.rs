@@ -1,11 +1,37 @@
 //! The memory that model requests can take.
 
+use axum::body::Body;
 use bulkhead_grants::Api;
+use http::Request;
 use serde_json::json;
 use tokio::io::{AsyncReadExt, AsyncWriteExt};
 
 use crate::models::{MESSAGES, message};
+use crate::sandbox::{compress, request};
 use crate::world::{GROUP, World};
+
+/// With a length, in chunks, and compressed.
+async fn however_sent(body: String) -> [Request<Body>; 3] {
+    let packed = compress("zstd", body.as_bytes()).await;
+    let chunks = futures::stream::iter([anyhow::Ok(body.clone())]);
+    [
+        request("POST", MESSAGES, &[], body),
+        request("POST", MESSAGES, &[], Body::from_stream(chunks)),
+        request("POST", MESSAGES, &[("content-encoding", "zstd")], packed),
+    ]
+}
+
+#[tokio::test]
+async fn a_body_that_outgrows_its_sessions_own_room_arrives_whole() {
+    let world = World::new().await;
+    let roomy = world.model(Api::Anthropic, |rule| rule.token_budget = 10_000_000);
+    world.grant(roomy).await;
+    let body = message(json!({"system": "0123456789".repeat(250_000)}));
+    for large in however_sent(body.clone()).await {
+        assert_eq!(world.sandbox.send(large).await.status, 200);
+        assert!(world.server.last().body == body);
+    }
+}
 
 #[tokio::test]
 async fn large_bodies_wait_once_all_sessions_together_fill_the_shared_room() {
@@ -24,8 +50,9 @@ async fn large_bodies_wait_once_all_sessions_together_fill_the_shared_room() {
     let mut waiting = world.sandbox.dial().await;
     waiting.write_all(large.as_bytes()).await.unwrap();
 
-    let small = world.sandbox.post(MESSAGES, message(json!({}))).await;
-    assert_eq!(small.status, 200);
+    for small in however_sent(message(json!({}))).await {
+        assert_eq!(world.sandbox.send(small).await.status, 200);
+    }
     assert!(waiting.try_read(&mut [0]).is_err());
     held.pop();
     assert_eq!(waiting.read_u8().await.unwrap(), b'H');

@@ -7,14 +7,12 @@ use std::process::Command;
 use base64::Engine;
 use base64::engine::general_purpose::STANDARD as BASE64;
 use bulkhead_egress_proxy::{ACCESS, OwnPorts, serve};
-use bulkhead_grants::{Api, ChangeId, Posture};
-use bulkhead_mesh::Database;
+use bulkhead_grants::{ChangeId, Posture};
 use bulkhead_proto::egress::v1::{AnnounceChangeRequest, OpenSessionRequest};
 use bulkhead_testkit::{Fixture, assert_table_covers};
-use serde_json::{Value, json};
+use serde_json::Value;
 use tonic::Code;
 
-use crate::models::{MESSAGES, message};
 use crate::world::{GROUP, LOG, PROXY, World};
 
 #[test]
@@ -131,28 +129,6 @@ async fn bad_settings_or_a_damaged_ca_stop_the_service() {
         );
         assert_eq!(fs::read_to_string(path).unwrap(), contents);
     }
-}
-
-#[tokio::test]
-async fn what_cannot_be_recorded_is_not_sent() {
-    let world = World::new().await;
-    world.grant(world.site(|_| {})).await;
-    world.grant(world.model(Api::Anthropic, |_| {})).await;
-    let database = Database::open(&world.fixture.layout.state(PROXY))
-        .await
-        .unwrap();
-    let run = async |sql| sqlx::query(sql).execute(database.durable()).await.unwrap();
-    let call = async || world.sandbox.post(MESSAGES, message(json!({}))).await;
-
-    run("CREATE TRIGGER a BEFORE INSERT ON outbox BEGIN SELECT raise(FAIL, 'full'); END").await;
-    assert_eq!(
-        world.sandbox.get(&world.url("/")).await.rule(),
-        "audit_unavailable"
-    );
-    assert_eq!(call().await.rule(), "audit_unavailable");
-    run("CREATE TRIGGER b BEFORE INSERT ON usage BEGIN SELECT raise(FAIL, 'full'); END").await;
-    assert_eq!(call().await.rule(), "usage_unavailable");
-    assert_eq!(world.server.connections(), 0);
 }
 
 #[tokio::test]

@@ -7,7 +7,7 @@ use std::sync::{Arc, Mutex, Once};
 use std::time::Duration;
 
 use bulkhead_grants::{Api, Change, EgressRule, Grant, ModelRule, Posture, Rule, SessionId};
-use bulkhead_mesh::{Channel, Service};
+use bulkhead_mesh::{Channel, Database, Service};
 use bulkhead_proto::egress::v1::egress_service_client::EgressServiceClient;
 use bulkhead_proto::egress::v1::{GetUsageRequest, OpenSessionRequest};
 use bulkhead_proto::gateway::v1::Usage;
@@ -26,6 +26,7 @@ use crate::vault::Vault;
 pub const SECRET: &str = "sk-canary-7f3a9c41";
 pub const GROUP: &str = "dev";
 pub const PROXY: Service = Service::EgressProxy;
+const JOURNAL: [&str; 2] = ["journal-v1-a", "journal-v1-b"];
 
 /// Every name that a test uses is here, so that none is ever looked up for real.
 const HOSTS: &str = r#"
@@ -110,8 +111,19 @@ impl World {
 
     /// Ends the proxy with no chance to finish anything, and starts another.
     pub async fn kill_and_restart(&mut self, own_ports: &str) {
+        self.kill().await;
+        self.restart(own_ports).await;
+    }
+
+    pub async fn kill(&mut self) {
+        // Dropping a runtime runs destructors, and a kill would not let them write.
+        let journal = self.read_journal();
         let runtime = self.runtime.runtime.take();
         tokio::task::spawn_blocking(|| drop(runtime)).await.unwrap();
+        self.write_journal(&journal);
+    }
+
+    pub async fn restart(&mut self, own_ports: &str) {
         self.runtime = Process::start(&self.fixture, own_ports).await;
         self.fixture.apply(PROXY, &[], &[]).await;
     }
@@ -120,6 +132,45 @@ impl World {
     pub async fn shut_down(&mut self) {
         self.runtime.shutdown.cancel();
         (&mut self.runtime.serving).await.unwrap();
+    }
+
+    pub fn read_journal(&self) -> [Vec<u8>; 2] {
+        let state = self.fixture.layout.state(PROXY);
+        JOURNAL.map(|name| fs::read(state.join(name)).unwrap())
+    }
+
+    pub fn write_journal(&self, contents: &[Vec<u8>; 2]) {
+        let state = self.fixture.layout.state(PROXY);
+        for (name, contents) in JOURNAL.iter().zip(contents) {
+            fs::write(state.join(name), contents).unwrap();
+        }
+    }
+
+    /// Has the database take no more of the journal, and has the proxy find that out by a refusal.
+    pub async fn jam_journal(&self) {
+        self.hold_journal().await;
+        assert_eq!(self.sandbox.get("/").await.rule(), "bad_request");
+        let usage = self.api().get_usage(GetUsageRequest::default()).await;
+        assert!(usage.unwrap_err().message().contains("free disk space"));
+    }
+
+    pub async fn hold_journal(&self) {
+        let full =
+            "CREATE TRIGGER held BEFORE INSERT ON outbox BEGIN SELECT raise(FAIL, 'full'); END";
+        self.edit_database(full).await;
+    }
+
+    pub async fn release_journal(&self) {
+        self.edit_database("DROP TRIGGER held").await;
+    }
+
+    pub async fn edit_database(&self, sql: &'static str) {
+        let state = self.fixture.layout.state(PROXY);
+        let database = Database::open(&state).await.unwrap();
+        sqlx::raw_sql(sql)
+            .execute(database.durable())
+            .await
+            .unwrap();
     }
 
     pub async fn open(&self, group: &str) -> Sandbox {

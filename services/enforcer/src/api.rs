@@ -20,8 +20,11 @@ pub struct Enforcer {
     ledger: Ledger,
     outbox: Outbox,
     shutdown: CancellationToken,
-    act: Box<dyn Fn() -> BoxFuture<'static, Result<(), Status>> + Send + Sync>,
+    act: Hook<Result<(), Status>>,
+    flush: Hook<()>,
 }
+
+type Hook<T> = Box<dyn Fn() -> BoxFuture<'static, T> + Send + Sync>;
 
 impl Enforcer {
     /// `act` ends whatever the grants no longer allow. Each `Apply` waits for it.
@@ -34,12 +37,28 @@ impl Enforcer {
     where
         F: Future<Output = Result<(), Status>> + Send + 'static,
     {
-        let (shutdown, act) = (mesh.shutdown.clone(), Box::new(move || act().boxed()));
+        Self::server_with_flush(mesh, ledger, outbox, act, || async {})
+    }
+
+    /// For a service whose events reach the outbox late. `flush` puts them there now, for a drain
+    /// that will not wait.
+    pub fn server_with_flush<F, G>(
+        mesh: &Mesh,
+        ledger: Ledger,
+        outbox: Outbox,
+        act: impl Fn() -> F + Send + Sync + 'static,
+        flush: impl Fn() -> G + Send + Sync + 'static,
+    ) -> EnforcerServiceServer<Self>
+    where
+        F: Future<Output = Result<(), Status>> + Send + 'static,
+        G: Future<Output = ()> + Send + 'static,
+    {
         EnforcerServiceServer::new(Self {
             ledger,
             outbox,
-            shutdown,
-            act,
+            shutdown: mesh.shutdown.clone(),
+            act: Box::new(move || act().boxed()),
+            flush: Box::new(move || flush().boxed()),
         })
     }
 }
@@ -82,6 +101,9 @@ impl EnforcerService for Enforcer {
             wait,
         } = request.into_inner();
         self.outbox.forget(stored_sequence).await?;
+        if !wait {
+            (self.flush)().await;
+        }
 
         // Taken before the read, so that an event between the two still wakes this call.
         let recorded = self.outbox.recorded();

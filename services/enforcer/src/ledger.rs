@@ -7,6 +7,7 @@ use std::time::Duration;
 
 use anyhow::Context;
 use bulkhead_grants::{Change, ChangeId, GrantId, Invalid, Namespace, Signers, Trust};
+use bulkhead_mesh::database::Transaction;
 use bulkhead_mesh::{Database, Mesh};
 use bulkhead_proto::enforcer::v1::ApplyRequest;
 use jiff::Timestamp;
@@ -14,7 +15,7 @@ use tokio::sync::{Mutex, watch};
 use tokio_util::sync::CancellationToken;
 
 use crate::grants::Record;
-use crate::{Grants, HeldGrant};
+use crate::{Event, Grants, HeldGrant, Outbox};
 
 /// How long a request waits for a restarted enforcer to catch up.
 const CATCH_UP_WAIT: Duration = Duration::from_secs(5);
@@ -221,9 +222,14 @@ impl Ledger {
         Ok(refused)
     }
 
-    /// Takes one use of a grant that counts them, for good. Returns how many have now been taken,
-    /// or `None` if the grant is no longer active.
-    pub async fn spend(&self, id: &GrantId) -> Result<Option<u64>, LedgerError> {
+    /// Takes one use of a grant that counts them, for good, and stores `event` with it. Returns how
+    /// many have now been taken, or `None` if the grant is no longer active.
+    pub async fn spend(
+        &self,
+        id: &GrantId,
+        outbox: &Outbox,
+        event: Event,
+    ) -> Result<Option<u64>, LedgerError> {
         if !self.is_caught_up() {
             return Err(LedgerError::NotCaughtUp);
         }
@@ -238,7 +244,9 @@ impl Ledger {
             return Ok(None);
         }
         let used = state.record.uses.get(id).copied().unwrap_or(0) + 1;
-        self.store_uses(&mut state, id, used).await?;
+        let transaction = self.set_uses(&mut state, id, used).await?;
+        let event = event.detail("grant", id).detail("uses", used).encode();
+        outbox.commit_encoded(transaction, &[&event]).await?;
         Ok(Some(used))
     }
 
@@ -246,24 +254,25 @@ impl Ledger {
     pub async fn note_uses(&self, id: &GrantId, used: u64) -> Result<(), LedgerError> {
         let mut state = self.0.state.lock().await;
         let used = used.max(state.record.uses.get(id).copied().unwrap_or(0));
-        self.store_uses(&mut state, id, used).await
+        Ok(self.set_uses(&mut state, id, used).await?.commit().await?)
     }
 
     /// Memory first: if the write fails or is abandoned, the use is gone, not free.
-    async fn store_uses(
+    async fn set_uses(
         &self,
         state: &mut State,
         id: &GrantId,
         used: u64,
-    ) -> Result<(), LedgerError> {
+    ) -> sqlx::Result<Transaction> {
         state.record.uses.insert(id.clone(), used);
         self.publish(state);
+        let mut transaction = self.0.database.begin_durable().await?;
         sqlx::query("INSERT OR REPLACE INTO ledger_uses (grant_id, uses) VALUES (?, ?)")
             .bind(id.to_string())
             .bind(i64::try_from(used).unwrap_or(i64::MAX))
-            .execute(self.0.database.durable())
+            .execute(&mut *transaction)
             .await?;
-        Ok(())
+        Ok(transaction)
     }
 
     async fn tick(self, shutdown: CancellationToken) {

@@ -10,7 +10,7 @@ use bulkhead_mesh::{Database, telemetry};
 use bulkhead_proto::enforcer::v1 as pb;
 use jiff::Timestamp;
 use prost::Message;
-use sqlx::SqliteExecutor;
+use sqlx::{QueryBuilder, SqliteExecutor};
 use tokio::sync::Notify;
 
 /// Past this many waiting events, whatever would be audited is refused instead.
@@ -69,6 +69,11 @@ impl Event {
         }
         self.0.details.insert(key.to_owned(), value);
         self
+    }
+
+    /// As it is stored.
+    pub fn encode(&self) -> Vec<u8> {
+        self.0.encode_to_vec()
     }
 }
 
@@ -129,19 +134,42 @@ impl Outbox {
         Ok(())
     }
 
+    /// Commits a transaction together with [encoded](Event::encode) events. They tell of what has
+    /// already happened, so even a full outbox takes them.
+    pub async fn commit_encoded(
+        &self,
+        mut transaction: Transaction,
+        events: &[&[u8]],
+    ) -> sqlx::Result<()> {
+        for batch in events.chunks(BATCH_EVENTS as usize) {
+            let mut insert = QueryBuilder::new("INSERT INTO outbox (event) ");
+            insert.push_values(batch, |mut row, event| {
+                row.push_bind(*event);
+            });
+            let insert = insert.build().persistent(false);
+            insert.execute(&mut *transaction).await?;
+        }
+        transaction.commit().await?;
+        (self.0.waiting).fetch_add(events.len() as u64, Ordering::Relaxed);
+        self.0.recorded.notify_waiters();
+        Ok(())
+    }
+
+    pub fn check_room(&self) -> Result<(), OutboxError> {
+        if self.0.waiting.load(Ordering::Relaxed) >= MAX_WAITING {
+            return Err(OutboxError::Full);
+        }
+        Ok(())
+    }
+
     async fn insert(
         &self,
         executor: impl SqliteExecutor<'_>,
         event: Event,
     ) -> Result<(), OutboxError> {
-        if self.0.waiting.load(Ordering::Relaxed) >= MAX_WAITING {
-            return Err(OutboxError::Full);
-        }
+        self.check_room()?;
         let insert = sqlx::query("INSERT INTO outbox (event) VALUES (?)");
-        insert
-            .bind(event.0.encode_to_vec())
-            .execute(executor)
-            .await?;
+        insert.bind(event.encode()).execute(executor).await?;
         self.0.waiting.fetch_add(1, Ordering::Relaxed);
         Ok(())
     }

@@ -60,7 +60,7 @@ async fn nothing_is_honoured_after_a_restart_until_the_gateway_has_sent_everythi
     let rig = rig.restart().await;
     rig.ledger.apply(ApplyRequest::default()).await.unwrap();
 
-    let spent = rig.ledger.spend(&first(&change)).await;
+    let spent = rig.spend(&first(&change)).await;
     assert!(matches!(spent, Err(LedgerError::NotCaughtUp)));
     let grants = rig.ledger.grants().await;
     assert!(matches!(grants, Err(LedgerError::NotCaughtUp)));

@@ -2,6 +2,7 @@
 
 use std::time::Duration;
 
+use bulkhead_enforcer::Event;
 use bulkhead_enforcer::GrantState::{Active, Expired, Revoked, Superseded, UsedUp};
 use bulkhead_grants::{Grant, Kind, Limits, Rule, Workspace};
 use futures::future::join_all;
@@ -110,7 +111,7 @@ async fn an_expiry_ends_running_work_unprompted() {
     let change = rig.grant(brief).await;
     rig.until_ended(&change).await;
     assert_eq!(rig.state(&change).await, Some(Expired));
-    assert_eq!(rig.ledger.spend(&first(&change)).await.unwrap(), None);
+    assert_eq!(rig.spend(&first(&change)).await.unwrap(), None);
 }
 
 #[tokio::test(flavor = "multi_thread", worker_threads = 2)]
@@ -118,8 +119,13 @@ async fn each_use_is_taken_once_however_many_race_for_it() {
     let rig = Rig::start().await;
     let change = rig.grant(counted(5)).await;
     let spend = |_| {
-        let (ledger, id) = (rig.ledger.clone(), first(&change));
-        tokio::spawn(async move { ledger.spend(&id).await.unwrap() })
+        let (ledger, outbox, id) = (rig.ledger.clone(), rig.outbox.clone(), first(&change));
+        tokio::spawn(async move {
+            ledger
+                .spend(&id, &outbox, Event::new("grant.used"))
+                .await
+                .unwrap()
+        })
     };
     let taken = join_all((0..40).map(spend)).await;
     let mut taken: Vec<_> = taken.into_iter().filter_map(Result::unwrap).collect();
@@ -133,11 +139,32 @@ async fn uses_survive_a_restart_and_a_replay_and_never_fall() {
     let rig = Rig::start().await;
     let change = rig.grant(counted(2)).await;
     let id = first(&change);
-    assert_eq!(rig.ledger.spend(&id).await.unwrap(), Some(1));
+    assert_eq!(rig.spend(&id).await.unwrap(), Some(1));
 
     let rig = rig.restart().await;
     rig.approve(&[&change]).await;
     rig.ledger.note_uses(&id, 0).await.unwrap();
-    assert_eq!(rig.ledger.spend(&id).await.unwrap(), Some(2));
-    assert_eq!(rig.ledger.spend(&id).await.unwrap(), None);
+    assert_eq!(rig.spend(&id).await.unwrap(), Some(2));
+    assert_eq!(rig.spend(&id).await.unwrap(), None);
+}
+
+#[tokio::test]
+async fn a_use_is_stored_with_its_event_or_not_at_all() {
+    let rig = Rig::start().await;
+    let id = first(&rig.grant(counted(2)).await);
+    let edit = async |sql| {
+        sqlx::query(sql)
+            .execute(rig.database.durable())
+            .await
+            .unwrap()
+    };
+    edit("CREATE TRIGGER a BEFORE INSERT ON outbox BEGIN SELECT raise(FAIL, 'full'); END").await;
+    rig.spend(&id).await.unwrap_err();
+    edit("DROP TRIGGER a").await;
+
+    let rig = rig.restart().await;
+    rig.approve(&[]).await;
+    assert_eq!(rig.spend(&id).await.unwrap(), Some(1));
+    let (events, _) = rig.outbox.after(0).await.unwrap();
+    assert_eq!((events.len(), &*events[0].details["uses"]), (1, "1"));
 }

@@ -59,7 +59,7 @@ async fn check(steps: Vec<Step>) {
                 model.revoked[n] = true;
             }
             Step::Spend(n) => {
-                let spent = rig.ledger.spend(&first(&changes[n])).await.unwrap();
+                let spent = rig.spend(&first(&changes[n])).await.unwrap();
                 assert_eq!(spent.is_some(), model.is_active(n));
                 model.used[n] += u64::from(spent.is_some());
             }

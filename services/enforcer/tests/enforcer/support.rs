@@ -2,7 +2,7 @@ use std::collections::BTreeMap;
 use std::fs;
 use std::time::Duration;
 
-use bulkhead_enforcer::{GrantState, Ledger, LedgerError, Outbox};
+use bulkhead_enforcer::{Event, GrantState, Ledger, LedgerError, Outbox};
 use bulkhead_grants::{Change, EgressRule, Grant, GrantId, GroupName, Posture, Rule, Trust};
 use bulkhead_mesh::{Database, Mesh, Service};
 use bulkhead_proto::enforcer::v1::{ApplyRequest, SignedChange};
@@ -72,6 +72,11 @@ impl Rig {
 
     pub async fn revoke(&self, id: impl ToString) {
         self.send(vec![], vec![id.to_string()]).await.unwrap();
+    }
+
+    pub async fn spend(&self, id: &GrantId) -> Result<Option<u64>, LedgerError> {
+        let used = Event::new("grant.used");
+        self.ledger.spend(id, &self.outbox, used).await
     }
 
     /// The state of a change's first grant.
