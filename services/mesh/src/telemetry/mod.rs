@@ -1,6 +1,7 @@
 //! JSON logs, spans and metrics, and W3C trace context from one service to the next.
 
 mod export;
+mod plain;
 mod rpc;
 
 use std::collections::HashMap;
@@ -20,6 +21,7 @@ use tracing_subscriber::util::SubscriberInitExt;
 use tracing_subscriber::{EnvFilter, Layer, Registry};
 
 pub use self::export::Exporter;
+pub use self::plain::PlainSpan;
 pub(crate) use self::rpc::adopt_session;
 pub use self::rpc::{Propagate, rpc_span, traced};
 pub use opentelemetry::{KeyValue, metrics};
@@ -62,10 +64,12 @@ pub fn init() -> Exporter {
         .with_tracked_inactivity(false)
         .with_filter(only_spans.with_max_level_hint(LevelFilter::INFO));
     // Tests run several services in one process; the first to arrive sets this up for all.
-    let _ = tracing_subscriber::registry()
+    let subscriber = tracing_subscriber::registry()
         .with(traces)
-        .with(logs.with_writer(std::io::stderr).with_filter(filter))
-        .try_init();
+        .with(logs.with_writer(std::io::stderr).with_filter(filter));
+    if subscriber.try_init().is_ok() {
+        opentelemetry::global::set_tracer_provider(provider);
+    }
     exporter
 }
 
@@ -95,12 +99,15 @@ pub fn traceparent(span: &Span) -> String {
 /// Makes a new span the child of another, if that is a valid `traceparent`. It must never come
 /// from a sandbox.
 pub fn follow(span: &Span, traceparent: &str) {
-    let carrier = HashMap::from([(TRACEPARENT.to_owned(), traceparent.to_owned())]);
-    let empty = opentelemetry::Context::new();
-    let parent = TraceContextPropagator::new().extract_with_context(&empty, &carrier);
+    let parent = context_of(traceparent);
     if parent.span().span_context().is_valid() {
         let _ = span.set_parent(parent);
     }
+}
+
+fn context_of(traceparent: &str) -> opentelemetry::Context {
+    let carrier = HashMap::from([(TRACEPARENT.to_owned(), traceparent.to_owned())]);
+    TraceContextPropagator::new().extract_with_context(&opentelemetry::Context::new(), &carrier)
 }
 
 /// It must be no part of a prompt, a body or a secret.
@@ -133,10 +140,6 @@ struct SessionLabel(String);
 pub fn fail(span: &Span, kind: impl Into<opentelemetry::Value>) {
     set(span, "error.type", kind);
     span.set_status(opentelemetry::trace::Status::error(""));
-}
-
-pub fn rename(span: &Span, name: String) {
-    span.context().span().update_name(name);
 }
 
 /// Ends a span now. Otherwise it ends when it was last left, and is exported only once every task
