@@ -46,6 +46,12 @@ impl FromStr for Approvers {
     type Err = Invalid;
 
     fn from_str(text: &str) -> Result<Self, Invalid> {
+        // A comment would run on over such a break, and hide the keys after it.
+        if text.lines().any(|line| line.trim_end().contains('\r')) {
+            return Err(invalid!(
+                "a line ends in a bare carriage return; save the file with Unix line ends"
+            ));
+        }
         let lines = text
             .trim_start_matches('\u{feff}')
             .lines()

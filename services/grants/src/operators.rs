@@ -4,7 +4,8 @@ use std::collections::BTreeMap;
 use std::path::Path;
 
 use secrecy::{ExposeSecret, SecretString};
-use serde::{Deserialize, Serialize};
+use serde::de::Error as _;
+use serde::{Deserialize, Deserializer, Serialize};
 use sha2::{Digest, Sha256};
 
 use crate::trust::{from_toml, load};
@@ -22,7 +23,17 @@ word_enum! {
 #[serde(deny_unknown_fields)]
 struct Entry {
     role: Role,
+    #[serde(deserialize_with = "read_digest")]
     token_sha256: String,
+}
+
+/// The error quotes nothing, as the value may be the token itself.
+fn read_digest<'de, D: Deserializer<'de>>(deserializer: D) -> Result<String, D::Error> {
+    let mut digest = [0; 32];
+    hex::decode_to_slice(String::deserialize(deserializer)?, &mut digest).map_err(|_| {
+        D::Error::custom("token_sha256 takes the token's SHA-256, as 64 hex digits")
+    })?;
+    Ok(hex::encode(digest))
 }
 
 /// Every operator and viewer of a deployment.

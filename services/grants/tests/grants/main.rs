@@ -1,6 +1,7 @@
 #![allow(clippy::unwrap_used)]
 
 mod documents;
+mod host_files;
 mod hosts;
 mod paths;
 mod secrets;
