@@ -4,8 +4,9 @@ use std::process::ExitCode;
 
 use anyhow::Result;
 use bulkhead_grants::OperatorName;
-use clap::{CommandFactory, Parser, Subcommand};
+use clap::{ArgMatches, CommandFactory, FromArgMatches, Parser, Subcommand};
 use clap_complete::Shell;
+use serde_json::json;
 
 use crate::commands::{
     App, audit, change, chat, dashboard, files, grant, group, logs, operator, preset, run, secret,
@@ -74,22 +75,53 @@ enum Command {
     Dashboard(dashboard::Dashboard),
     Redteam(deploy::redteam::Redteam),
     /// Print a shell's completion script
-    #[command(after_help = "Example:\n  source <(bulkhead completions bash)")]
+    #[command(after_help = "\
+Examples:
+  bulkhead completions bash > ~/.local/share/bash-completion/completions/bulkhead
+  bulkhead completions zsh > ~/.zfunc/_bulkhead
+  bulkhead completions fish > ~/.config/fish/completions/bulkhead.fish")]
     Completions {
+        /// The shell to complete in
         shell: Shell,
     },
 }
 
 pub fn main() -> ExitCode {
-    let cli = match Cli::try_parse() {
-        Ok(cli) => cli,
+    let parsed = Cli::command().try_get_matches();
+    let parsed = parsed.and_then(|given| Ok((Cli::from_arg_matches(&given)?, given)));
+    let (cli, given) = match parsed {
+        Ok(parsed) => parsed,
         Err(error) => return ExitCode::from(explain_usage(&error)),
     };
     let relays = matches!(
         cli.command,
         Command::Run(_) | Command::Exec(_) | Command::Attach(_)
     );
-    ExitCode::from(block_on(cli).unwrap_or_else(|error| exit::report(&error, relays)))
+    let outcome = match why_not_json(&given) {
+        Some(why) if cli.json => Err(exit::BadUsage(why).into()),
+        _ => block_on(cli),
+    };
+    ExitCode::from(outcome.unwrap_or_else(|error| exit::report(&error, relays)))
+}
+
+/// What streams or prompts has no one value to print, and must not ignore `--json`.
+fn why_not_json(given: &ArgMatches) -> Option<&'static str> {
+    let (name, given) = given.subcommand()?;
+    let (verb, flags) = given.subcommand().unwrap_or(("", given));
+    Some(match (name, verb) {
+        ("run", _) if !flags.get_flag("detach") => {
+            "run prints its command's own output; leave out --json, or add --detach"
+        }
+        ("exec" | "attach", _) => "this prints a command's own output; leave out --json",
+        ("logs", _) if flags.get_flag("follow") => "--follow is a stream; leave out it or --json",
+        ("audit", "list") if flags.get_flag("follow") || flags.get_flag("jsonl") => {
+            "a stream is not one JSON value; use --jsonl without --json"
+        }
+        ("change", "watch") => {
+            "watch is a prompt; in a script use `bulkhead change pending --json`"
+        }
+        _ => return None,
+    })
 }
 
 fn block_on(cli: Cli) -> Result<u8> {
@@ -126,15 +158,19 @@ async fn dispatch(Cli { command, by, json }: Cli) -> Result<u8> {
         Command::Audit(command) => command.run(&app()?).await,
         Command::Usage(command) => command.run(&app()?).await,
         Command::Dashboard(command) => command.run(&app()?).await,
-        Command::Completions { shell } => print_completions(shell),
+        Command::Completions { shell } => print_completions(shell, json),
     }?;
     Ok(0)
 }
 
-fn print_completions(shell: Shell) -> Result<()> {
+fn print_completions(shell: Shell, json: bool) -> Result<()> {
     let mut script = Vec::new();
     clap_complete::generate(shell, &mut Cli::command(), "bulkhead", &mut script);
-    output::prose(String::from_utf8(script)?.trim_end())
+    let script = String::from_utf8(script)?;
+    if json {
+        return output::json(&json!({ "shell": shell.to_string(), "script": script }));
+    }
+    output::prose(script.trim_end())
 }
 
 /// A mistake in the flags of `run` must not look like an exit status of its command.
@@ -161,6 +197,31 @@ mod tests {
         for subcommand in command.get_subcommands() {
             examples(subcommand, found);
         }
+    }
+
+    fn faults(command: &clap::Command, path: &str, found: &mut Vec<String>) {
+        let help = command.get_after_help().map(ToString::to_string);
+        if !command.has_subcommands()
+            && !help.is_some_and(|help| help.contains(&format!("  {path}")))
+        {
+            found.push(format!("{path} has no example"));
+        }
+        let unexplained = command.get_arguments().filter(|it| it.get_help().is_none());
+        found.extend(unexplained.map(|it| format!("{path} does not explain {}", it.get_id())));
+        for subcommand in command.get_subcommands() {
+            faults(
+                subcommand,
+                &format!("{path} {}", subcommand.get_name()),
+                found,
+            );
+        }
+    }
+
+    #[test]
+    fn every_command_has_an_example_and_every_argument_a_meaning() {
+        let mut found = Vec::new();
+        faults(&Cli::command(), "bulkhead", &mut found);
+        assert_eq!(found, [""; 0]);
     }
 
     #[test]

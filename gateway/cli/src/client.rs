@@ -1,23 +1,18 @@
 //! A connection to the gateway, as one of this home's operators.
 
-mod tls;
-
+use std::io;
+use std::ops::Deref;
+use std::path::{Path, PathBuf};
 use std::time::Duration;
 
-use anyhow::{Context, Result, bail, ensure};
-use bulkhead_grants::OperatorName;
-use bulkhead_proto::gateway::v1::audit_service_client::AuditServiceClient;
-use bulkhead_proto::gateway::v1::change_service_client::ChangeServiceClient;
-use bulkhead_proto::gateway::v1::file_service_client::FileServiceClient;
-use bulkhead_proto::gateway::v1::secret_service_client::SecretServiceClient;
-use bulkhead_proto::gateway::v1::session_service_client::SessionServiceClient;
-use bulkhead_proto::gateway::v1::status_service_client::StatusServiceClient;
-use secrecy::ExposeSecret;
-use tonic::metadata::AsciiMetadataValue;
-use tonic::service::Interceptor;
-use tonic::service::interceptor::InterceptedService;
+use anyhow::{Context, Result, anyhow, bail, ensure};
+use bulkhead_client::{Gateway, tls};
+use bulkhead_grants::{DeploymentId, OperatorName};
+use bulkhead_mesh::Service;
+use rustls::RootCertStore;
+use rustls::pki_types::CertificateDer;
+use rustls::pki_types::pem::PemObject;
 use tonic::transport::Endpoint;
-use tonic::{Request, Status};
 use url::{Host, Url};
 
 use crate::home::Home;
@@ -28,10 +23,6 @@ const CONNECT_TIMEOUT: Duration = Duration::from_secs(10);
 const CALL_TIMEOUT: Duration = Duration::from_secs(300);
 /// A gateway that leaves a ping unanswered this long is taken for dead.
 const PING_TIMEOUT: Duration = Duration::from_secs(30);
-const MAX_REPLY_BYTES: usize = 64 << 20;
-
-/// Carries the operator's token on every call.
-pub type Channel = InterceptedService<tonic::transport::Channel, Bearer>;
 
 /// Nothing answers at the gateway's address.
 #[derive(Debug, thiserror::Error)]
@@ -44,7 +35,7 @@ pub struct Unreachable {
 /// The gateway's services. Clones share one connection.
 #[derive(Clone)]
 pub struct Client {
-    channel: Channel,
+    gateway: Gateway,
     identity: Identity,
 }
 
@@ -53,37 +44,29 @@ impl Client {
     pub async fn connect(home: &Home, by: Option<&OperatorName>) -> Result<Self> {
         let address = home.address()?;
         let identity = Identity::find(home, by)?;
-        let bearer = Bearer::of(&identity)?;
-        let channel = InterceptedService::new(dial(home, &address).await?, bearer);
-        Ok(Self { channel, identity })
+        let (name, token) = (identity.name(), identity.token()?);
+        let gateway = Gateway::new(dial(home, &address).await?, &token).map_err(|_| {
+            anyhow!("{name}'s token is damaged; make a new one with `bulkhead operator token {name} --rotate`")
+        })?;
+        Ok(Self { gateway, identity })
+    }
+
+    /// Reads no change that was made for any other deployment.
+    pub fn of_deployment(mut self, id: DeploymentId) -> Self {
+        self.gateway.expect_deployment(id);
+        self
     }
 
     pub fn identity(&self) -> &Identity {
         &self.identity
     }
+}
 
-    pub fn status(&self) -> StatusServiceClient<Channel> {
-        StatusServiceClient::new(self.channel.clone())
-    }
+impl Deref for Client {
+    type Target = Gateway;
 
-    pub fn sessions(&self) -> SessionServiceClient<Channel> {
-        SessionServiceClient::new(self.channel.clone())
-    }
-
-    pub fn files(&self) -> FileServiceClient<Channel> {
-        FileServiceClient::new(self.channel.clone())
-    }
-
-    pub fn changes(&self) -> ChangeServiceClient<Channel> {
-        ChangeServiceClient::new(self.channel.clone()).max_decoding_message_size(MAX_REPLY_BYTES)
-    }
-
-    pub fn secrets(&self) -> SecretServiceClient<Channel> {
-        SecretServiceClient::new(self.channel.clone())
-    }
-
-    pub fn audit(&self) -> AuditServiceClient<Channel> {
-        AuditServiceClient::new(self.channel.clone()).max_decoding_message_size(MAX_REPLY_BYTES)
+    fn deref(&self) -> &Gateway {
+        &self.gateway
     }
 }
 
@@ -101,7 +84,7 @@ pub async fn dial(home: &Home, address: &str) -> Result<tonic::transport::Channe
         .keep_alive_timeout(PING_TIMEOUT);
     let connected = match url.scheme() {
         "https" => {
-            let connector = tls::connector(home, &host, port)?;
+            let connector = connector(home, &endpoint)?;
             endpoint.connect_with_connector(connector).await
         }
         "http" => {
@@ -115,10 +98,10 @@ pub async fn dial(home: &Home, address: &str) -> Result<tonic::transport::Channe
     };
     connected.map_err(|error| {
         let error = anyhow::Error::from(error);
-        if let Some(why) = tls::refusal(&error) {
-            return anyhow::anyhow!(
+        if let Some(why) = refusal(&error) {
+            return anyhow!(
                 "cannot trust the gateway at {address}: {why}; put its CA certificate in {}",
-                tls::ca_file(home).display()
+                ca_file(home).display()
             );
         }
         let (address, cause) = (address.to_owned(), error.root_cause().to_string());
@@ -134,28 +117,34 @@ fn is_loopback(host: &Host<&str>) -> bool {
     }
 }
 
-/// Adds the `authorization` header.
-#[derive(Clone)]
-pub struct Bearer(AsciiMetadataValue);
-
-impl Bearer {
-    fn of(identity: &Identity) -> Result<Self> {
-        let header = format!("Bearer {}", identity.token()?.expose_secret());
-        let mut value: AsciiMetadataValue = header.parse().with_context(|| {
-            let name = identity.name();
-            format!("{name}'s token is damaged; make a new one with `bulkhead operator token {name} --rotate`")
-        })?;
-        value.set_sensitive(true);
-        Ok(Self(value))
-    }
+/// Trusts the home's own certificate, the public authorities, and those in [`ca_file`].
+fn connector(home: &Home, endpoint: &Endpoint) -> Result<tls::Connector> {
+    let own = certificates(&home.config_dir(Service::Gateway).join("tls.crt"))?;
+    let authorities = certificates(&ca_file(home))?;
+    let mut roots: RootCertStore = webpki_roots::TLS_SERVER_ROOTS.iter().cloned().collect();
+    roots.add_parsable_certificates(authorities.iter().cloned());
+    let pinned = own.into_iter().take(1).chain(authorities).collect();
+    tls::connector(endpoint, pinned, Some(roots))
 }
 
-impl Interceptor for Bearer {
-    fn call(&mut self, mut request: Request<()>) -> Result<Request<()>, Status> {
-        let metadata = request.metadata_mut();
-        metadata.insert("authorization", self.0.clone());
-        Ok(request)
+fn ca_file(home: &Home) -> PathBuf {
+    home.root().join("ca.crt")
+}
+
+fn certificates(file: &Path) -> Result<Vec<CertificateDer<'static>>> {
+    if !file.exists() {
+        return Ok(Vec::new());
     }
+    CertificateDer::pem_file_iter(file)
+        .and_then(Iterator::collect)
+        .with_context(|| format!("cannot read the certificates in {}", file.display()))
+}
+
+/// Why the server's certificate was refused, if that is what went wrong.
+fn refusal(error: &anyhow::Error) -> Option<&rustls::Error> {
+    let mut causes = error.chain();
+    let tls = causes.find_map(|cause| cause.downcast_ref::<io::Error>()?.get_ref()?.downcast_ref());
+    tls.filter(|error| matches!(error, rustls::Error::InvalidCertificate(_)))
 }
 
 #[cfg(test)]

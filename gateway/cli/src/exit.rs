@@ -17,6 +17,11 @@ pub const NOT_THE_COMMAND: u8 = 125;
 
 const MAX_ERROR_CHARS: usize = 2000;
 
+/// A mistake in the arguments that the parser cannot see.
+#[derive(Debug, thiserror::Error)]
+#[error("{0}")]
+pub struct BadUsage(pub &'static str);
+
 /// Prints the error, and returns the exit status. `relays` marks `run`, `exec` and `attach`.
 pub fn report(error: &anyhow::Error, relays: bool) -> u8 {
     if error.is::<ClosedPipe>() {
@@ -28,6 +33,8 @@ pub fn report(error: &anyhow::Error, relays: bool) -> u8 {
     output::error(message(error));
     if relays {
         NOT_THE_COMMAND
+    } else if error.is::<BadUsage>() {
+        USAGE
     } else if error.is::<Unreachable>() || error.downcast_ref().is_some_and(is_broken_link) {
         UNREACHABLE
     } else {

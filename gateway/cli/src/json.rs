@@ -1,5 +1,5 @@
 //! The gateway's messages as `--json` prints them: the protos' field names, enums as lower-case
-//! words, RFC 3339 times, and `null` for what is unset.
+//! words, RFC 3339 times, and `null` for an unset enum, time or message.
 
 use bulkhead_proto::gateway::v1 as pb;
 use bulkhead_proto::time::from_proto;
@@ -96,7 +96,7 @@ pub fn grant(grant: &pb::Grant) -> Value {
         "session_id": grant.session_id,
         "kind": grant.kind,
         "summary": grant.summary,
-        "rule_json": grant.rule_json,
+        "rule": serde_json::from_str::<Value>(&grant.rule_json).ok(),
         "expire_time": time(grant.expire_time),
         "uses_left": grant.uses_left,
     })

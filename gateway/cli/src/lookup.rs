@@ -4,13 +4,12 @@ use std::fmt::Display;
 use std::str::FromStr;
 
 use anyhow::{Result, bail, ensure};
+use bulkhead_client::{PAGE_SIZE, pages};
 use bulkhead_grants::{ChangeId, GrantId, Invalid, SessionId};
 use bulkhead_proto::gateway::v1 as pb;
 
 use crate::client::Client;
 
-pub const PAGE_SIZE: u32 = 200;
-const MAX_PAGES: usize = 500;
 /// How many candidates the error for an ambiguous prefix names.
 const MAX_CANDIDATES: usize = 4;
 
@@ -18,16 +17,18 @@ pub async fn sessions(
     client: &Client,
     filter: pb::ListSessionsRequest,
 ) -> Result<Vec<pb::Session>> {
-    pages(usize::MAX, async |page_token| {
+    let fetch = |page_token| {
         let request = pb::ListSessionsRequest {
             page_size: PAGE_SIZE,
             page_token,
             ..filter.clone()
         };
-        let page = client.sessions().list_sessions(request).await?.into_inner();
-        Ok((page.sessions, page.next_page_token))
-    })
-    .await
+        async move {
+            let page = client.sessions().list_sessions(request).await?.into_inner();
+            Ok((page.sessions, page.next_page_token))
+        }
+    };
+    Ok(pages(usize::MAX, fetch).await?)
 }
 
 /// The newest `limit` matches.
@@ -36,46 +37,18 @@ pub async fn changes(
     filter: pb::ListChangesRequest,
     limit: usize,
 ) -> Result<Vec<pb::Change>> {
-    pages(limit, async |page_token| {
+    let fetch = |page_token| {
         let request = pb::ListChangesRequest {
             page_size: PAGE_SIZE.min(limit.try_into().unwrap_or(PAGE_SIZE)),
             page_token,
             ..filter.clone()
         };
-        let page = client.changes().list_changes(request).await?.into_inner();
-        Ok((page.changes, page.next_page_token))
-    })
-    .await
-}
-
-pub async fn grants(client: &Client, filter: pb::ListGrantsRequest) -> Result<Vec<pb::Grant>> {
-    pages(usize::MAX, async |page_token| {
-        let request = pb::ListGrantsRequest {
-            page_size: PAGE_SIZE,
-            page_token,
-            ..filter.clone()
-        };
-        let page = client.changes().list_grants(request).await?.into_inner();
-        Ok((page.grants, page.next_page_token))
-    })
-    .await
-}
-
-async fn pages<T>(
-    limit: usize,
-    fetch: impl AsyncFn(String) -> Result<(Vec<T>, String)>,
-) -> Result<Vec<T>> {
-    let (mut items, mut token) = (Vec::new(), String::new());
-    for _ in 0..MAX_PAGES {
-        let (page, next) = fetch(token).await?;
-        items.extend(page);
-        if next.is_empty() || items.len() >= limit {
-            items.truncate(limit);
-            return Ok(items);
+        async move {
+            let page = client.changes().list_changes(request).await?.into_inner();
+            Ok((page.changes, page.next_page_token))
         }
-        token = next;
-    }
-    bail!("the listing runs past {MAX_PAGES} pages; narrow it with --group")
+    };
+    Ok(pages(limit, fetch).await?)
 }
 
 /// An id as the user typed it: whole, or any start of one.
@@ -141,7 +114,7 @@ impl Prefix {
             include_inactive: true,
             ..Default::default()
         };
-        let found = grants(client, filter).await?;
+        let found = client.list_grants(filter).await?;
         self.only(
             "grant",
             "grant list",

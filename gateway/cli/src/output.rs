@@ -177,9 +177,16 @@ pub async fn with_progress<T>(doing: &'static str, work: impl Future<Output = T>
     if let Ok(outcome) = tokio::time::timeout(PATIENCE, &mut work).await {
         return outcome;
     }
+    let _busy = spinner(doing);
+    work.await
+}
+
+/// Shows a spinner on a terminal, until it is dropped.
+#[must_use]
+pub fn spinner(doing: &'static str) -> ProgressBar {
     let spinner = ProgressBar::new_spinner()
         .with_message(doing)
         .with_finish(ProgressFinish::AndClear);
     spinner.enable_steady_tick(Duration::from_millis(100));
-    work.await
+    spinner
 }

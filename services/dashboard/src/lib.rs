@@ -5,12 +5,10 @@
 
 mod api;
 mod assets;
-mod gateway;
 mod guard;
 mod reply;
 mod review;
 mod server;
-pub mod tls;
 
 use std::sync::Arc;
 
@@ -18,7 +16,7 @@ use axum::Router;
 use axum::middleware::from_fn_with_state;
 use bulkhead_grants::Change;
 
-pub use gateway::Gateway;
+pub use bulkhead_client::Gateway;
 pub use guard::LoginKey;
 pub use server::serve;
 

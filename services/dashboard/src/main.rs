@@ -6,8 +6,11 @@ use std::path::{Path, PathBuf};
 use std::time::Duration;
 
 use anyhow::{Context, Result, ensure};
-use bulkhead_dashboard::{Dashboard, Gateway, LoginKey, serve, tls};
+use bulkhead_client::tls;
+use bulkhead_dashboard::{Dashboard, Gateway, LoginKey, serve};
 use clap::Parser;
+use rustls::pki_types::CertificateDer;
+use rustls::pki_types::pem::PemObject;
 use secrecy::SecretString;
 use secrecy::zeroize::Zeroizing;
 use tokio::net::TcpListener;
@@ -84,7 +87,10 @@ fn channel(gateway: &Uri, certificate: &Path) -> Result<Channel> {
         .http2_keep_alive_interval(PING_TIMEOUT)
         .keep_alive_timeout(PING_TIMEOUT);
     if certificate.try_exists()? {
-        return tls::pinned_channel(&endpoint, certificate);
+        let pinned = CertificateDer::from_pem_file(certificate)
+            .with_context(|| format!("cannot read a certificate from {}", certificate.display()))?;
+        let connector = tls::connector(&endpoint, vec![pinned], None)?;
+        return Ok(endpoint.connect_with_connector_lazy(connector));
     }
     ensure!(
         scheme == "http",

@@ -5,8 +5,8 @@ use std::error::Error as _;
 use axum::Json;
 use axum::http::StatusCode;
 use axum::response::{IntoResponse, Response};
+use bulkhead_grants::Invalid;
 use bulkhead_grants::text::{escape, excerpt};
-use bulkhead_grants::{ChangeId, Invalid};
 use serde_json::{Value, json};
 use tonic::{Code, Status};
 
@@ -49,13 +49,6 @@ pub enum Error {
     Conflict(String),
     #[error("{0:#}")]
     Unsigned(anyhow::Error),
-    #[error(
-        "the gateway sent another document in place of change {0}, so it may be compromised; \
-         approve nothing, and stop it with `bulkhead down`"
-    )]
-    Swapped(ChangeId),
-    #[error("the gateway's reply is incomplete; check its version with `bulkhead status`")]
-    Incomplete,
     #[error("the gateway took too long; check it with `bulkhead status`")]
     TimedOut,
     #[error("cannot reach the gateway: {0}; start it with `bulkhead up`")]
@@ -89,9 +82,7 @@ impl IntoResponse for Error {
             Self::Gateway(status) if status.code() == Code::InvalidArgument => {
                 StatusCode::BAD_REQUEST
             }
-            Self::Swapped(_) | Self::Incomplete | Self::Unreachable(_) | Self::Gateway(_) => {
-                StatusCode::BAD_GATEWAY
-            }
+            Self::Unreachable(_) | Self::Gateway(_) => StatusCode::BAD_GATEWAY,
         };
         let error = excerpt(&self.to_string(), MAX_ERROR_CHARS);
         (status, Reply(json!({ "error": error }))).into_response()

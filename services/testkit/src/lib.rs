@@ -3,6 +3,8 @@
 
 #![allow(clippy::unwrap_used, reason = "a failure here is a failed test")]
 
+mod terminal;
+
 use std::fs;
 use std::time::Duration;
 
@@ -18,6 +20,8 @@ use bulkhead_proto::enforcer::v1::enforcer_service_client::EnforcerServiceClient
 use bulkhead_proto::enforcer::v1::{ApplyRequest, DrainOutboxRequest, Event, SignedChange};
 use secrecy::{ExposeSecret, SecretString};
 use tempfile::TempDir;
+
+pub use terminal::Terminal;
 
 /// What the init job would leave, with the one operator `alice`.
 pub struct Fixture {

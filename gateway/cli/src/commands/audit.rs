@@ -1,12 +1,13 @@
 //! `bulkhead audit`
 
-use anyhow::Result;
+use anyhow::{Result, ensure};
 use bulkhead_grants::GroupName;
 use bulkhead_proto::gateway::v1 as pb;
 use bulkhead_proto::time::to_proto;
 use jiff::Timestamp;
 
 use super::{App, verify, when};
+use crate::exit::BadUsage;
 use crate::json;
 use crate::lookup::{self, Prefix};
 use crate::output::{self, BOLD, DIM, PLAIN, Text};
@@ -28,11 +29,11 @@ Examples:
   bulkhead audit list --session 3fa9 --follow
   bulkhead audit list --jsonl > audit.jsonl")]
 pub struct List {
-    /// Only this session
+    /// Only this session's
     #[arg(long, value_name = "ID")]
     session: Option<Prefix>,
-    /// Only this group
-    #[arg(long)]
+    /// Only this group's
+    #[arg(long, short)]
     group: Option<GroupName>,
     /// Only this kind, such as change.approved, or this subject, such as change
     #[arg(long)]
@@ -46,7 +47,7 @@ pub struct List {
     /// Begin with only the newest N matches
     #[arg(long, value_name = "N", value_parser = clap::value_parser!(u32).range(1..))]
     last: Option<u32>,
-    /// Keep printing new records, as JSON lines
+    /// Keep printing new records
     #[arg(long, short, conflicts_with = "until")]
     follow: bool,
     /// Print one JSON object a line
@@ -66,11 +67,17 @@ impl Command {
 impl List {
     /// Records are printed as they come, since the log may be larger than memory.
     async fn run(self, app: &App) -> Result<()> {
+        if let (Some(since), Some(until)) = (self.since, self.until) {
+            ensure!(
+                since <= until,
+                BadUsage("--since is later than --until; swap them")
+            );
+        }
         let client = app.connect().await?;
         let request = pb::ReadRecordsRequest {
             session_id: lookup::session_filter(&client, self.session.as_ref()).await?,
             group: lookup::filter(self.group.as_ref()),
-            kind: self.kind.unwrap_or_default(),
+            kind: self.kind.unwrap_or_default().to_ascii_lowercase(),
             start_time: self.since.map(to_proto),
             end_time: self.until.map(to_proto),
             after_sequence: 0,
@@ -79,7 +86,7 @@ impl List {
             follow: self.follow,
         };
         let mut frames = client.audit().read_records(request).await?.into_inner();
-        let (as_lines, mut any) = (self.jsonl || self.follow, false);
+        let (as_lines, mut any) = (self.jsonl, false);
         while let Some(frame) = frames.message().await? {
             for record in &frame.records {
                 if as_lines {

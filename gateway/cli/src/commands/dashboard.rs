@@ -4,7 +4,7 @@ use std::net::Ipv4Addr;
 use std::path::PathBuf;
 use std::sync::Arc;
 
-use anyhow::{Context, Result};
+use anyhow::{Context, Result, anyhow};
 use bulkhead_dashboard::{Gateway, LoginKey, Signer};
 use bulkhead_grants::{Change, Namespace, Trust, random};
 use secrecy::{ExposeSecret, SecretString};
@@ -13,8 +13,8 @@ use tokio::net::TcpListener;
 
 use super::App;
 use crate::identity::Identity;
+use crate::output;
 use crate::signals::Signals;
-use crate::{client, output};
 
 /// Serve the dashboard as you, so that it can also approve, reject, revoke and stop
 #[derive(clap::Args)]
@@ -35,11 +35,11 @@ pub struct Dashboard {
 
 impl Dashboard {
     pub async fn run(self, app: &App) -> Result<()> {
-        let address = app.home.address()?;
-        let identity = Identity::find(&app.home, app.by.as_ref())?;
-        let gateway = Gateway::new(client::dial(&app.home, &address).await?, &identity.token()?)?;
+        let client = app.connect().await?;
+        let (gateway, identity) = (Gateway::clone(&client), client.identity().clone());
         let listener = TcpListener::bind((Ipv4Addr::LOCALHOST, self.port.unwrap_or(0))).await;
-        let listener = listener.context("cannot listen on that port; choose another --port")?;
+        let listener =
+            listener.map_err(|why| anyhow!("cannot listen: {why}; choose another --port"))?;
         let port = listener.local_addr()?.port();
 
         let login = SecretString::from(hex::encode(random::<32>()));

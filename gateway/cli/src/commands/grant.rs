@@ -1,16 +1,17 @@
 //! `bulkhead grant`
 
 use anyhow::{Context, Result};
+use bulkhead_client::Checked;
 use bulkhead_grants::{Change, GrantId, GroupName};
 use bulkhead_policy::describe;
 use bulkhead_proto::gateway::v1 as pb;
 use bulkhead_proto::time::to_proto;
 
 use super::{App, required, when};
+use crate::client::Client;
 use crate::json::{self, Word};
 use crate::lookup::{self, Prefix};
 use crate::output;
-use crate::review::{Checked, Reader};
 
 const SHORT_ID_DIGITS: usize = 12;
 const LISTED_CHARS: usize = 120;
@@ -22,7 +23,7 @@ pub enum Command {
     #[command(after_help = "Example:\n  bulkhead grant list --group dev-agent --all")]
     List {
         /// Only this group's
-        #[arg(long)]
+        #[arg(long, short)]
         group: Option<GroupName>,
         /// Only those that reach this session: its own and its group's
         #[arg(long, value_name = "ID")]
@@ -41,7 +42,7 @@ pub enum Command {
 
 impl Command {
     pub async fn run(self, app: &App) -> Result<()> {
-        let client = app.connect().await?;
+        let client = app.connect_to_review().await?;
         match self {
             Self::List {
                 group,
@@ -54,16 +55,14 @@ impl Command {
                     include_inactive: all,
                     ..Default::default()
                 };
-                let reader = Reader {
-                    client: &client,
-                    deployment: &app.trust()?.deployment.id,
-                };
-                print(app, read(&reader, filter).await?)
+                print(app, read(&client, filter).await?)
             }
             Self::Revoke { id } => {
                 let id = id.grant(&client).await?;
                 let request = pb::RevokeGrantRequest { id: id.to_string() };
-                let reply = client.changes().revoke_grant(request).await?;
+                let mut changes = client.changes();
+                let reply =
+                    output::with_progress("Revoking", changes.revoke_grant(request)).await?;
                 let grant = required(reply.into_inner().grant)?;
                 app.report(format!("Revoked grant {id}."), json::grant(&grant))
             }
@@ -88,13 +87,13 @@ impl Listed {
     }
 }
 
-pub async fn read(reader: &Reader<'_>, filter: pb::ListGrantsRequest) -> Result<Vec<Listed>> {
-    let claims = lookup::grants(reader.client, filter).await?;
+pub async fn read(client: &Client, filter: pb::ListGrantsRequest) -> Result<Vec<Listed>> {
+    let claims = client.list_grants(filter).await?;
     let ids: Vec<GrantId> = claims
         .iter()
         .map(|claim| claim.id.parse())
         .collect::<Result<_, _>>()?;
-    let changes = reader.changes_of(&ids).await?;
+    let changes = client.changes_of(&ids).await?;
     let read = |(id, claim): (GrantId, pb::Grant)| {
         let unknown = || format!("the gateway lists grant {id}, and has no change that holds it");
         let Checked { change, progress } = changes.get(&id.change).with_context(unknown)?;

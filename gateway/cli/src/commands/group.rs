@@ -25,7 +25,11 @@ impl Command {
             .into_iter()
             .map(|group| group.name);
         if app.json {
-            return output::json(&names.map(|name| json!({ "name": name })).collect());
+            return output::json(
+                &names
+                    .map(|name| json!({ "id": name, "name": name }))
+                    .collect(),
+            );
         }
         let if_empty = "No groups. Propose one with `bulkhead change submit`.";
         output::table(["NAME"], names.map(|name| [name]), if_empty)

@@ -1,24 +1,28 @@
 //! `bulkhead logs`
 
-use std::io::{self, IsTerminal, stderr, stdout};
+use std::io::{self, IsTerminal, Write, stderr, stdout};
 use std::os::fd::AsFd;
 use std::time::Duration;
 
 use anstream::adapter::StripBytes;
 use anyhow::{Context, Result, ensure};
+use bulkhead_grants::SessionId;
 use bulkhead_grants::text::escape_prose;
 use bulkhead_proto::gateway::v1 as pb;
 use pb::process_output::Event;
+use serde_json::json;
 use tokio::time::timeout;
 
 use super::{App, session};
 use crate::lookup::Prefix;
-use crate::output::ClosedPipe;
+use crate::output::{self, ClosedPipe};
 use crate::terminal;
 
 /// A sandbox keeps a quarter of this, and says where it ends. One that does not is cut off.
 const MAX_RECENT_BYTES: usize = 1 << 20;
 const RECENT_TIMEOUT: Duration = Duration::from_secs(10);
+
+type Frames = tonic::Streaming<pb::AttachResponse>;
 
 /// Print the recent output of a running session's main command, and send it nothing
 #[derive(clap::Args)]
@@ -50,7 +54,12 @@ impl Logs {
         let request = tokio_stream::once(pb::AttachRequest { frame });
         let printing = async {
             let frames = client.sessions().attach(request).await?.into_inner();
-            self.print(frames).await
+            if app.json {
+                return self.print_json(&id, frames).await;
+            }
+            let (mut out, mut err) = (Sink::new(stdout()), Sink::new(stderr()));
+            self.read(frames, |bytes| out.write(bytes), |bytes| err.write(bytes))
+                .await
         };
         if self.follow {
             return printing.await;
@@ -60,14 +69,27 @@ impl Logs {
         })?
     }
 
-    async fn print(&self, mut frames: tonic::Streaming<pb::AttachResponse>) -> Result<()> {
-        let (mut out, mut err) = (Sink::new(stdout()), Sink::new(stderr()));
+    async fn print_json(&self, id: &SessionId, frames: Frames) -> Result<()> {
+        let (mut out, mut err) = (Vec::new(), Vec::new());
+        let keep_out = |bytes: &[u8]| Ok(out.write_all(bytes)?);
+        let keep_err = |bytes: &[u8]| Ok(err.write_all(bytes)?);
+        self.read(frames, keep_out, keep_err).await?;
+        let (out, err) = (String::from_utf8_lossy(&out), String::from_utf8_lossy(&err));
+        output::json(&json!({ "id": id, "stdout": out, "stderr": err }))
+    }
+
+    async fn read(
+        &self,
+        mut frames: Frames,
+        mut out: impl FnMut(&[u8]) -> Result<()>,
+        mut err: impl FnMut(&[u8]) -> Result<()>,
+    ) -> Result<()> {
         let mut total = 0_usize;
         while let Some(frame) = frames.message().await? {
             let length = match frame.output.and_then(|output| output.event) {
                 Some(Event::Stdout(bytes)) if bytes.is_empty() && !self.follow => break,
-                Some(Event::Stdout(bytes)) => out.write(&bytes)?,
-                Some(Event::Stderr(bytes)) => err.write(&bytes)?,
+                Some(Event::Stdout(bytes)) => out(&bytes).map(|()| bytes.len())?,
+                Some(Event::Stderr(bytes)) => err(&bytes).map(|()| bytes.len())?,
                 Some(Event::Exit(_)) => break,
                 Some(Event::Started(_)) | None => 0,
             };
@@ -99,7 +121,7 @@ impl<S: AsFd + IsTerminal> Sink<S> {
         }
     }
 
-    fn write(&mut self, bytes: &[u8]) -> Result<usize> {
+    fn write(&mut self, bytes: &[u8]) -> Result<()> {
         let text = self.strip.as_mut().map(|strip| {
             let mut kept = std::mem::take(&mut self.partial);
             kept.extend(strip.strip_next(bytes).flatten());
@@ -113,9 +135,7 @@ impl<S: AsFd + IsTerminal> Sink<S> {
         });
         match terminal::write_all(&self.stream, text.as_ref().map_or(bytes, String::as_bytes)) {
             Err(error) if error.kind() == io::ErrorKind::BrokenPipe => Err(ClosedPipe.into()),
-            written => written
-                .map(|()| bytes.len())
-                .context("cannot write the output"),
+            written => written.context("cannot write the output"),
         }
     }
 }

@@ -20,8 +20,8 @@ pub mod when;
 
 use std::fmt::Display;
 
-use anyhow::{Context, Result};
-use bulkhead_grants::{OperatorName, Trust};
+use anyhow::Result;
+use bulkhead_grants::{Deployment, OperatorName, Trust};
 use serde_json::Value;
 
 use crate::client::Client;
@@ -40,6 +40,12 @@ impl App {
         Client::connect(&self.home, self.by.as_ref()).await
     }
 
+    /// As [`Self::connect`], for a command that reads changes.
+    async fn connect_to_review(&self) -> Result<Client> {
+        let client = self.connect().await?;
+        Ok(client.of_deployment(Deployment::load(&self.home.trust_dir())?.id))
+    }
+
     /// The deployment's id and approvers, from the host and never from the gateway.
     fn trust(&self) -> Result<Trust> {
         Ok(Trust::load(&self.home.trust_dir())?)
@@ -56,5 +62,5 @@ impl App {
 
 /// A part of a reply that protobuf lets the gateway leave out, though the API does not.
 pub fn required<T>(part: Option<T>) -> Result<T> {
-    part.context("the gateway's reply is incomplete; check its version with `bulkhead status`")
+    Ok(bulkhead_client::required(part)?)
 }

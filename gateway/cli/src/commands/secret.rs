@@ -61,7 +61,8 @@ impl Command {
                 let request = pb::DeleteSecretRequest {
                     name: name.to_string(),
                 };
-                client.secrets().delete_secret(request).await?;
+                output::with_progress("Destroying", client.secrets().delete_secret(request))
+                    .await?;
                 let json = json!({ "id": name, "name": name });
                 app.report(format!("Destroyed the secret {name}."), json)
             }
@@ -84,14 +85,8 @@ impl Set {
             document,
             signature,
         };
-        let stored = required(
-            client
-                .secrets()
-                .set_secret(request)
-                .await?
-                .into_inner()
-                .secret,
-        )?;
+        let reply = output::with_progress("Storing", client.secrets().set_secret(request)).await?;
+        let stored = required(reply.into_inner().secret)?;
         let origins: Vec<_> = sealed.origins().iter().map(Origin::to_string).collect();
         let sentence = format!(
             "Set the secret {}. It may be sent only to {}.",

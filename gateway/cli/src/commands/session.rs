@@ -7,6 +7,7 @@ use anyhow::Result;
 use bulkhead_grants::{GroupName, SessionId};
 use bulkhead_policy::units::{format_duration, format_size};
 use bulkhead_proto::gateway::v1 as pb;
+use clap::ArgGroup;
 use serde_json::json;
 
 use super::run::CommandOptions;
@@ -24,7 +25,7 @@ pub enum Command {
     #[command(after_help = "Example:\n  bulkhead session list --group dev-agent --running")]
     List {
         /// Only this group's
-        #[arg(long)]
+        #[arg(long, short)]
         group: Option<GroupName>,
         /// Only those that are running
         #[arg(long)]
@@ -47,6 +48,10 @@ pub enum Command {
 Examples:
   bulkhead session resume 3fa9
   bulkhead session resume 3fa9 -- claude --continue")]
+    #[command(group = ArgGroup::new("for_command")
+        .args(["env", "workdir", "tty", "no_tty"])
+        .multiple(true)
+        .requires("argv"))]
     Resume {
         /// A session's id, or its start
         id: Prefix,

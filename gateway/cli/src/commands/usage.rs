@@ -21,10 +21,10 @@ Examples:
 
 ESTIMATED counts the requests whose reply gave no usage, and which were charged an estimate.")]
 pub struct Usage {
-    /// Only this group
-    #[arg(long)]
+    /// Only this group's
+    #[arg(long, short)]
     group: Option<GroupName>,
-    /// Only this session
+    /// Only this session's
     #[arg(long, value_name = "ID")]
     session: Option<Prefix>,
     /// Count from the start of this UTC day: a date, or a duration ago

@@ -5,7 +5,6 @@ use bulkhead_grants::{Change, DeploymentId, Rule, SigningKey};
 use bulkhead_proto::gateway::v1 as pb;
 
 use crate::host::{Host, Ran, SESSION, approved_by, pending, start_of, wait_until};
-use crate::pty::Pty;
 
 #[test]
 fn a_submitted_change_is_held_and_then_signed_by_its_printed_id() {
@@ -186,12 +185,12 @@ fn without_a_prompt_approve_needs_the_whole_id() {
     let held = host.hold([pending(&change)]);
     let approve = format!("change approve {}", start_of(change.id()));
     host.pipe(&approve, b"y\n").fails(1, "whole id");
-    Pty::run(&host, &format!("{approve} --yes"))
+    host.terminal(&format!("{approve} --yes"))
         .expect("whole id")
         .exits(1);
     assert!(held.approvals.all().is_empty());
 
-    let mut pty = Pty::run(&host, &approve);
+    let mut pty = host.terminal(&approve);
     pty.expect("good.test")
         .expect("[y/N]")
         .press("y\n")
@@ -204,7 +203,7 @@ fn a_yes_typed_before_the_question_is_no_answer() {
     let host = Host::new();
     let change = host.request_for("good.test");
     let held = host.hold([pending(&change)]);
-    let mut pty = Pty::run_after_typing(&host, &format!("change approve {}", change.id()), "y\n");
+    let mut pty = host.terminal_after_typing(&format!("change approve {}", change.id()), "y\n");
     pty.expect("[y/N]").press("\n").exits(1);
     assert!(held.approvals.all().is_empty());
 }
@@ -359,10 +358,10 @@ fn a_key_with_a_passphrase_asks_for_it() {
     let held = host.hold([pending(&change)]);
     add_bob_with_his_own_key(&host, "open sesame");
 
-    let mut pty = Pty::run(
-        &host,
-        &format!("change approve {} -y --by bob --key bob", change.id()),
-    );
+    let mut pty = host.terminal(&format!(
+        "change approve {} -y --by bob --key bob",
+        change.id()
+    ));
     pty.expect("passphrase").press("open sesame\n").exits(0);
     assert_eq!(held.signed(&host).id(), change.id());
 }
@@ -375,7 +374,7 @@ fn padding_in_a_reason_cannot_start_a_line() {
     let change = host.fixture.change(proposal);
     host.hold([pending(&change)]);
 
-    let mut pty = Pty::run(&host, &format!("change show {}", change.id()));
+    let mut pty = host.terminal(&format!("change show {}", change.id()));
     pty.expect("good.test").exits(0);
     let screen = pty.screen();
     assert!(screen.lines().all(|line| line.len() <= 101), "{screen}");

@@ -4,7 +4,6 @@ use pb::MessageKind::{self, Agent, Change, Error, Tool};
 
 use crate::gateway::Seen;
 use crate::host::{HOSTILE, Host, SESSION};
-use crate::pty::Pty;
 use crate::views::assert_inert;
 
 /// The agent answers each message with `turn`, whose last part ends the turn if `ends`.
@@ -85,7 +84,7 @@ fn a_failed_turn_fails_the_command_and_its_text_stays_text() {
 fn an_interrupt_stops_the_session_that_chat_made() {
     let host = Host::new();
     agent(&host, &[(Tool, "thinking")], false);
-    let mut pty = Pty::run(&host, "chat --group dev");
+    let mut pty = host.terminal("chat --group dev");
     pty.expect("> ")
         .press("hello\n")
         .expect("thinking")

@@ -9,7 +9,7 @@ use std::time::{Duration, Instant};
 
 use bulkhead_grants::{Change, ChangeId, EgressRule, Posture, Requester, Rule, Trust};
 use bulkhead_proto::gateway::v1 as pb;
-use bulkhead_testkit::Fixture;
+use bulkhead_testkit::{Fixture, Terminal};
 use secrecy::ExposeSecret;
 use serde_json::Value;
 use tonic::Status;
@@ -83,6 +83,20 @@ impl Host {
         let (mut stdin, input) = (child.stdin.take().unwrap(), input.to_vec());
         std::thread::spawn(move || stdin.write_all(&input));
         Ran::of(child)
+    }
+
+    /// Runs it on a real terminal, without colour.
+    pub fn terminal(&self, line: &str) -> Terminal {
+        self.terminal_after_typing(line, "")
+    }
+
+    pub fn terminal_after_typing(&self, line: &str, keys: &str) -> Terminal {
+        let mut command = self.program("setsid");
+        command
+            .args(["--ctty", BINARY])
+            .args(line.split_whitespace());
+        command.env("TERM", "vt220").env("NO_COLOR", "1");
+        Terminal::spawn(command, keys)
     }
 
     /// The agent in [`SESSION`] asks for a host.

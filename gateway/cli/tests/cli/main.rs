@@ -9,7 +9,7 @@ mod gateway;
 mod host;
 mod operators;
 mod processes;
-mod pty;
 mod secrets;
+mod shell;
 mod views;
 mod watch;

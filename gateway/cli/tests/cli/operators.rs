@@ -5,7 +5,6 @@ use bulkhead_grants::operators::{Operators, Role};
 use serde_json::json;
 
 use crate::host::{Host, Ran, approved_by};
-use crate::pty::Pty;
 
 /// Who the gateway would take a token's holder for.
 fn holder(host: &Host, token: &str) -> Option<(String, Role)> {
@@ -123,7 +122,7 @@ fn an_edit_names_the_grants_that_it_suspends() {
     ]);
     host.list_grants_of(&[&his, &theirs]);
 
-    let mut pty = Pty::run(&host, "operator quorum 2");
+    let mut pty = host.terminal("operator quorum 2");
     pty.expect("his.test").expect("[y/N]").press("n\n").exits(1);
     assert_eq!(host.trust().deployment.quorum.get(), 1);
 

@@ -10,7 +10,6 @@ use rustix::process::{Pid, Signal, kill_process};
 use tonic::{Status, Streaming};
 
 use crate::host::{Host, Ran, SESSION};
-use crate::pty::Pty;
 
 const RUN: &str = "run --group dev -- cat";
 
@@ -271,7 +270,7 @@ fn each_blocked_request_is_told_once_even_at_the_last_moment() {
 fn a_terminal_is_raw_sized_and_restored_and_notices_wait_for_the_end() {
     let (host, starts) = echoing(pb::Workspace::Scratch);
     block(&host, &[""], false);
-    let mut pty = Pty::run(&host, RUN);
+    let mut pty = host.terminal(RUN);
     pty.expect("[31x101]").resize(40, 120).expect("[40x120]");
     pty.press("\x03raw").expect("\x03raw");
     assert!(!pty.is_cooked() && !pty.screen().contains("blocked"));
@@ -288,13 +287,13 @@ fn a_terminal_is_raw_sized_and_restored_and_notices_wait_for_the_end() {
 #[test]
 fn leaving_a_terminal_restores_it_and_leaves_the_command_running() {
     let (host, _) = echoing(pb::Workspace::Scratch);
-    let mut pty = Pty::run(&host, RUN);
+    let mut pty = host.terminal(RUN);
     pty.expect("[31x101]")
         .press("\x1dd")
         .expect("bulkhead attach")
         .exits(0);
     for signal in [Signal::TERM, Signal::HUP] {
-        let mut pty = Pty::run(&host, RUN);
+        let mut pty = host.terminal(RUN);
         pty.expect("[31x101]")
             .signal(signal)
             .exits(128 + signal.as_raw());
@@ -305,7 +304,7 @@ fn leaving_a_terminal_restores_it_and_leaves_the_command_running() {
 #[test]
 fn a_sandbox_cannot_make_the_terminal_raw_unasked() {
     let (host, _) = echoing(pb::Workspace::Scratch);
-    let mut pty = Pty::run(&host, "run --no-tty -g dev cat");
+    let mut pty = host.terminal("run --no-tty -g dev cat");
     pty.press("hi\n").expect("hi").expect("hi");
     assert!(pty.is_cooked());
     pty.press("\x03").exits(102);
@@ -327,7 +326,7 @@ fn attach_joins_the_main_command() {
             });
             events.map(reply)
         });
-    let mut pty = Pty::run(&host, &format!("attach {SESSION}"));
+    let mut pty = host.terminal(&format!("attach {SESSION}"));
     pty.expect(SESSION)
         .expect("[31x101]")
         .press("\x04")

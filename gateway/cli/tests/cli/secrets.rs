@@ -5,7 +5,6 @@ use secrecy::ExposeSecret;
 
 use crate::gateway::Seen;
 use crate::host::Host;
-use crate::pty::Pty;
 
 const SET: &str = "secret set github --host API.example.test --host http://10.0.0.5:8000";
 
@@ -68,18 +67,18 @@ fn a_bad_value_is_refused_without_being_quoted() {
 fn the_prompt_hides_the_value_and_never_stores_a_cut_one() {
     let host = Host::new();
     let sent = keyvault(&host);
-    Pty::run(&host, SET)
+    host.terminal(SET)
         .expect("(hidden): ")
         .press("\x03")
         .exits(130);
     let too_long = "x".repeat(5000) + "\n";
-    Pty::run(&host, SET)
+    host.terminal(SET)
         .expect("(hidden): ")
         .press(&too_long)
         .expect("too long")
         .exits(1);
 
-    let mut pty = Pty::run(&host, SET);
+    let mut pty = host.terminal(SET);
     pty.expect("(hidden): ")
         .press("sk-canary\n")
         .expect("Set the secret")

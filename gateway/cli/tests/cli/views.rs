@@ -109,8 +109,7 @@ fn hostile_text_stays_text_in_every_view() {
         assert_inert(&ran.stdout);
         let exact = serde_json::to_string(HOSTILE).unwrap();
         let json = ran.json().to_string();
-        // A grant has its text only inside `rule_json`, which is JSON twice over.
-        assert!(json.contains(&exact) || view == "grant list", "{view}");
+        assert!(json.contains(&exact), "{view}");
     }
     assert_inert(
         &host
@@ -145,7 +144,7 @@ fn a_hostile_error_is_one_line() {
 #[test]
 fn streams_are_json_lines_and_usage_adds_up() {
     let (host, _) = hostile_host();
-    for flag in ["--jsonl", "--follow"] {
+    for flag in ["--jsonl", "--jsonl --follow"] {
         let lines = host.run(&format!("audit list {flag}")).succeeds().stdout;
         assert_inert(&lines);
         let kind = |line| serde_json::from_str::<serde_json::Value>(line).unwrap()["kind"].take();

@@ -5,7 +5,6 @@ use futures::StreamExt;
 use futures::channel::mpsc::{UnboundedSender, unbounded};
 
 use crate::host::{Host, approved_by, pending};
-use crate::pty::Pty;
 
 const PROMPT: &str = "[q]uit? ";
 
@@ -34,7 +33,7 @@ fn a_key_decides_the_change_on_screen_whatever_has_arrived_since() {
         host.hold([pending(&first), pending(&second)]),
         announcer(&host),
     );
-    let mut pty = Pty::run(&host, "change watch");
+    let mut pty = host.terminal("change watch");
 
     announce.unbounded_send(pending(&first)).unwrap();
     pty.expect("first.test").expect(PROMPT);
@@ -60,7 +59,7 @@ fn keys_typed_ahead_decide_nothing() {
     let host = Host::new();
     let change = host.request_for("first.test");
     let (held, announce) = (host.hold([pending(&change)]), announcer(&host));
-    let mut pty = Pty::run(&host, "change watch");
+    let mut pty = host.terminal("change watch");
 
     pty.expect("quits.").press("a").expect("a");
     announce.unbounded_send(pending(&change)).unwrap();
@@ -82,7 +81,7 @@ fn once_signs_a_copy_and_an_interrupt_restores_the_terminal() {
     announce.unbounded_send(pending(&first)).unwrap();
     announce.unbounded_send(pending(&second)).unwrap();
 
-    let mut pty = Pty::run(&host, "change watch");
+    let mut pty = host.terminal("change watch");
     pty.expect(PROMPT)
         .press("o")
         .expect("second.test")

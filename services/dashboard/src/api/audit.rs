@@ -27,91 +27,47 @@ pub struct Filter {
     page: String,
 }
 
-/// Where a page ends: `BEFORE.NEWER`.
-struct Cursor {
-    before: u64,
-    /// How many matches were newer when the cursor was made.
-    newer: u32,
-}
-
-impl Cursor {
-    fn parse(token: &str) -> Option<Self> {
-        let (before, newer) = match token {
-            "" => (u64::MAX, 0),
-            _ => {
-                let (before, newer) = token.split_once('.')?;
-                (before.parse().ok()?, newer.parse().ok()?)
-            }
-        };
-        Some(Self { before, newer })
-    }
-}
-
-/// Newest first.
-///
-/// The gateway streams forwards from the Nth newest match, so this starts just far enough back and
-/// hangs up at the cursor. If new records have pushed the page out of reach, it starts further back.
+/// Newest first. A page's token is the sequence number that it ends before.
 pub async fn list(State(gateway): State<Gateway>, Query(filter): Query<Filter>) -> Result {
-    let bad_token = || Error::Conflict("that page does not exist; start from the newest".into());
-    let Cursor { before, newer } = Cursor::parse(&filter.page).ok_or_else(bad_token)?;
-    let mut request = pb::ReadRecordsRequest {
+    let bad_token = |_| Error::Conflict("that page does not exist; start from the newest".into());
+    let before_sequence = match filter.page.as_str() {
+        "" => 0,
+        token => token.parse::<u64>().map_err(bad_token)?,
+    };
+    let request = pb::ReadRecordsRequest {
         session_id: filter.session,
         group: filter.group,
         kind: filter.kind,
         start_time: filter.from.map(timestamp),
         end_time: filter.to.map(timestamp),
-        last: newer.saturating_add(PAGE + 1),
+        before_sequence,
+        last: PAGE + 1,
         ..Default::default()
     };
-    let (page, mut slack, mut oldest) = (PAGE as usize, PAGE, None);
-    let kept = loop {
-        let found = scan(&gateway, request.clone(), before, page + 1, |_| true).await?;
-        let is_whole = newer == 0 || found.oldest == oldest || request.last == u32::MAX;
-        if found.kept.len() > page || is_whole {
-            break found.kept;
-        }
-        (oldest, slack) = (found.oldest, slack.saturating_mul(4));
-        request.last = request.last.saturating_add(slack);
-    };
-    let next = kept.get(1).filter(|_| kept.len() > page);
-    let next = next.map(|record| format!("{}.{}", record.sequence, newer.saturating_add(PAGE)));
-    let items: Value = kept.iter().rev().take(page).map(view).collect();
+    let page = PAGE as usize;
+    let found = newest_first(&gateway, request, page + 1, |_| true).await?;
+    let last = found.get(page - 1).filter(|_| found.len() > page);
+    let next = last.map(|record| record.sequence.to_string());
+    let items: Value = found.iter().take(page).map(view).collect();
     Ok(Reply(
         json!({ "items": items, "next": next.unwrap_or_default() }),
     ))
 }
 
-#[derive(Default)]
-pub struct Found {
-    /// Oldest first.
-    pub kept: VecDeque<pb::AuditRecord>,
-    /// Where the stream began.
-    oldest: Option<u64>,
-}
-
-/// Reads up to the sequence `before`, and keeps the last `count` records that are wanted.
-pub async fn scan(
+/// The last `count` records of a stream that are wanted.
+pub async fn newest_first(
     gateway: &Gateway,
     request: pb::ReadRecordsRequest,
-    before: u64,
     count: usize,
     is_wanted: impl Fn(&pb::AuditRecord) -> bool,
-) -> Result<Found> {
+) -> Result<VecDeque<pb::AuditRecord>> {
     let mut frames = gateway.audit().read_records(request).await?.into_inner();
-    let mut found = Found::default();
+    let mut found = VecDeque::new();
     while let Some(frame) = frames.message().await? {
-        for record in frame.records {
-            found.oldest.get_or_insert(record.sequence);
-            if record.sequence >= before {
-                return Ok(found);
-            }
-            if is_wanted(&record) {
-                found.kept.push_back(record);
-            }
-            if found.kept.len() > count {
-                found.kept.pop_front();
-            }
+        for record in frame.records.into_iter().filter(&is_wanted) {
+            found.push_front(record);
         }
+        found.truncate(count);
     }
     Ok(found)
 }

@@ -1,15 +1,16 @@
 //! Changes, put into words.
 
 use axum::extract::{Path, Query, State};
+use bulkhead_client::Checked;
 use bulkhead_grants::{ChangeId, Requester};
+use bulkhead_policy::describe::{self, Sign};
 use bulkhead_proto::gateway::v1 as pb;
 use serde::Deserialize;
 use serde_json::{Value, json};
 
 use super::{PAGE, audit};
-use crate::Gateway;
 use crate::reply::{Reply, Result};
-use crate::review::{self, Checked};
+use crate::{Gateway, review};
 
 /// How many of its group's blocked requests are searched for those behind a change.
 const SEARCHED_REQUESTS: u32 = 2000;
@@ -34,7 +35,7 @@ pub async fn list(State(gateway): State<Gateway>, Query(filter): Query<Filter>) 
     let page = gateway.changes().list_changes(request).await?.into_inner();
     let mut items = Vec::new();
     for record in page.changes {
-        items.push(brief(&Checked::new(&record.id.parse()?, Some(record))?));
+        items.push(brief(&gateway.check(&record.id.parse()?, record)?));
     }
     Ok(Reply(
         json!({ "items": items, "next": page.next_page_token }),
@@ -46,10 +47,9 @@ pub async fn show(State(gateway): State<Gateway>, Path(id): Path<String>) -> Res
     let (change, proposal) = (&checked.change, checked.change.proposal());
     let kinds = || proposal.grants.iter().map(|grant| grant.rule.kind());
     let adds = !proposal.grants.is_empty();
-    let is_pending = checked.state == pb::ChangeState::Pending;
     Ok(Reply(json!({
         "change": brief(&checked),
-        "diff": gateway.diff(change, is_pending).await?,
+        "diff": review::diff(&gateway, change, checked.progress.state).await?,
         "reason": proposal.reason,
         "narrows": proposal.narrows,
         "narrowable": {
@@ -72,15 +72,15 @@ pub async fn requests(State(gateway): State<Gateway>, Path(id): Path<String>) ->
     let request = pb::ReadRecordsRequest {
         group: proposal.group.to_string(),
         kind: "request.blocked".into(),
-        end_time: checked.decided,
+        end_time: checked.progress.decide_time,
         last: SEARCHED_REQUESTS,
         ..Default::default()
     };
     let is_behind = |record: &pb::AuditRecord| {
         record.details.get("change").map(String::as_str) == Some(asked.as_str())
     };
-    let found = audit::scan(&gateway, request, u64::MAX, SHOWN_REQUESTS, is_behind).await?;
-    Ok(Reply(found.kept.iter().rev().map(audit::view).collect()))
+    let found = audit::newest_first(&gateway, request, SHOWN_REQUESTS, is_behind).await?;
+    Ok(Reply(found.iter().map(audit::view).collect()))
 }
 
 /// Enough for a list. The approver is shown the whole diff before anything is signed.
@@ -91,14 +91,15 @@ fn brief(checked: &Checked) -> Value {
         Requester::Agent(session) => ("agent", session.as_str()),
         Requester::Refusal(session) => ("refusal", session.as_str()),
     };
-    let lines = review::lines(change, &[]);
+    let lines = describe::change(change, &[]);
+    let first_added = lines.iter().find(|line| line.sign == Sign::Adds);
     json!({
         "id": change.id(),
         "group": proposal.group,
         "requester": { "kind": kind, "name": name },
         "created": change.created_at().as_millisecond(),
-        "headline": lines.iter().find(|line| line["adds"] == true).or(lines.first()),
+        "headline": first_added.or(lines.first()).map(review::line),
         "lineCount": lines.len(),
-        "progress": checked.progress,
+        "progress": review::progress(&checked.progress),
     })
 }

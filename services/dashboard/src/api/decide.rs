@@ -5,14 +5,14 @@ use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 use std::time::Duration;
 
 use axum::extract::{Path, Query, State};
+use bulkhead_client::required;
 use bulkhead_grants::{Change, ChangeId, Narrowing};
 use bulkhead_proto::gateway::v1 as pb;
 use serde::Deserialize;
 use serde_json::json;
 
 use crate::reply::{Error, Reply, Result, words};
-use crate::review::Checked;
-use crate::{Gateway, Signer};
+use crate::{Gateway, Signer, review};
 
 const MAX_REVIEWS: usize = 32;
 
@@ -72,8 +72,8 @@ pub async fn review(
     Query(choices): Query<Choices>,
 ) -> Result {
     let asked = desk.gateway.change(&id.parse()?).await?;
-    if asked.state != pb::ChangeState::Pending {
-        let state = words(asked.state);
+    if asked.progress.state != pb::ChangeState::Pending {
+        let state = words(asked.progress.state);
         let message = format!("this change is {state}, and no longer pending");
         return Err(Error::Conflict(message));
     }
@@ -92,7 +92,7 @@ pub async fn review(
     } else {
         asked.change
     };
-    let diff = desk.gateway.diff(&change, true).await?;
+    let diff = review::diff(&desk.gateway, &change, pb::ChangeState::Pending).await?;
     desk.keep(Review { change, is_copy });
     Ok(Reply(diff))
 }
@@ -117,7 +117,7 @@ pub async fn approve(State(desk): State<Arc<Desk>>, Path(id): Path<String>) -> R
             ..Default::default()
         };
         let held = changes.submit_change(request).await?.into_inner().change;
-        if held.ok_or(Error::Incomplete)?.id != id.as_str() {
+        if required(held)?.id != id.as_str() {
             let message = "a copy this narrow is already pending; approve that one";
             return Err(Error::Conflict(message.into()));
         }
@@ -127,7 +127,8 @@ pub async fn approve(State(desk): State<Arc<Desk>>, Path(id): Path<String>) -> R
         signature,
     };
     let reply = changes.approve_change(request).await?.into_inner();
-    Ok(Reply(Checked::new(&id, reply.change)?.progress))
+    let checked = desk.gateway.check(&id, required(reply.change)?)?;
+    Ok(Reply(review::progress(&checked.progress)))
 }
 
 pub async fn reject(State(desk): State<Arc<Desk>>, Path(id): Path<String>) -> Result {

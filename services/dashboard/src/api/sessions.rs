@@ -4,6 +4,7 @@ use std::collections::BTreeMap;
 use std::time::Duration;
 
 use axum::extract::{Path, Query, State};
+use bulkhead_client::required;
 use bulkhead_grants::{GrantId, GroupName, Rule};
 use bulkhead_policy::units::{format_duration, format_size};
 use bulkhead_policy::{InForce, describe};
@@ -13,7 +14,7 @@ use serde_json::{Value, json};
 
 use super::{PAGE, runtime};
 use crate::Gateway;
-use crate::reply::{Error, Reply, Result, time, timestamp, words};
+use crate::reply::{Reply, Result, time, timestamp, words};
 
 /// Enough for the overview to count them all.
 const RUNNING_PAGE: u32 = 500;
@@ -55,7 +56,7 @@ pub async fn list(State(gateway): State<Gateway>, Query(filter): Query<Filter>) 
 pub async fn show(State(gateway): State<Gateway>, Path(id): Path<String>) -> Result {
     let request = pb::GetSessionRequest { id };
     let reply = gateway.sessions().get_session(request).await?.into_inner();
-    Ok(Reply(view(&reply.session.ok_or(Error::Incomplete)?)))
+    Ok(Reply(view(&required(reply.session)?)))
 }
 
 pub async fn grants(State(gateway): State<Gateway>, Query(filter): Query<Filter>) -> Result {

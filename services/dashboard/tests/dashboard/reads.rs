@@ -35,7 +35,10 @@ fn log(rig: &Rig, length: u64) -> (Arc<AtomicU64>, Seen<pb::ReadRecordsRequest>)
     let reads = rig
         .gateway
         .on("ReadRecords", move |request: pb::ReadRecordsRequest| {
-            let newest = shared.load(Ordering::SeqCst);
+            let newest = match request.before_sequence {
+                0 => shared.load(Ordering::SeqCst),
+                before => before - 1,
+            };
             let record = |sequence| pb::AuditRecord {
                 sequence,
                 ..Default::default()
@@ -78,6 +81,6 @@ async fn a_page_of_a_long_log_asks_only_for_its_end() {
     let (_, next) = page(&rig, "").await;
     assert_eq!(page(&rig, &next).await.0[0], 99_950);
     let asked: Vec<_> = reads.lock().unwrap().iter().map(|it| it.last).collect();
-    assert_eq!(asked, [51, 101]);
+    assert_eq!(asked, [51, 51]);
     rig.get("/api/records?page=x").await.fails(409, "newest");
 }

@@ -11,9 +11,10 @@ use bulkhead_proto::gateway::v1 as pb;
 use bulkhead_proto::time::to_proto;
 
 use super::{App, required, when};
+use crate::client::Client;
 use crate::lookup::{self, Prefix};
 use crate::output::{self, BOLD, DIM, PLAIN, Text};
-use crate::review::{Reader, Review};
+use crate::review::Review;
 
 /// How much of each change a listing shows.
 const LISTED_LINES: usize = 4;
@@ -50,9 +51,10 @@ Examples:
     History {
         #[command(flatten)]
         filter: Filter,
-        /// How many to list
+        /// List only the newest N
         #[arg(long, value_name = "N", default_value_t = 100)]
-        last: usize,
+        #[arg(value_parser = clap::value_parser!(u32).range(1..))]
+        last: u32,
     },
     Watch(watch::Watch),
 }
@@ -60,7 +62,7 @@ Examples:
 #[derive(clap::Args)]
 pub struct Filter {
     /// Only this group's
-    #[arg(long)]
+    #[arg(long, short)]
     group: Option<GroupName>,
     /// Only those that this session asked for, or that its blocked requests raised
     #[arg(long, value_name = "ID")]
@@ -69,29 +71,26 @@ pub struct Filter {
 
 impl Command {
     pub async fn run(self, app: &App) -> Result<()> {
-        let (client, trust) = (app.connect().await?, app.trust()?);
-        let reader = Reader {
-            client: &client,
-            deployment: &trust.deployment.id,
-        };
+        let client = app.connect_to_review().await?;
         match self {
-            Self::Submit(submit) => submit.run(app, &reader).await,
-            Self::Approve(approve) => approve.run(app, &reader).await,
-            Self::Watch(watch) => watch.run(app, &reader).await,
+            Self::Submit(submit) => submit.run(app, &client).await,
+            Self::Approve(approve) => approve.run(app, &client).await,
+            Self::Watch(watch) => watch.run(app, &client).await,
             Self::Pending(filter) => {
-                let pending = list(&reader, filter, pb::ChangeState::Pending, usize::MAX).await?;
+                let pending = list(&client, filter, pb::ChangeState::Pending, usize::MAX).await?;
                 print_list(app, &pending, "No changes are pending.")
             }
             Self::History { filter, last } => {
-                let all = list(&reader, filter, pb::ChangeState::Unspecified, last).await?;
+                let all =
+                    list(&client, filter, pb::ChangeState::Unspecified, last as usize).await?;
                 print_list(app, &all, "No changes.")
             }
             Self::Show { id, document } => {
-                let checked = reader.fetch(&id.change(&client).await?).await?;
+                let checked = client.change(&id.change(&client).await?).await?;
                 if document {
                     return output::json_text(str::from_utf8(checked.change.bytes())?);
                 }
-                let review = reader.review(checked).await?;
+                let review = Review::of(&client, checked).await?;
                 if app.json {
                     return output::json(&review.json());
                 }
@@ -99,24 +98,24 @@ impl Command {
             }
             Self::Reject { id } => {
                 let id = id.change(&client).await?;
-                let rejected = reader.check(&id, reject(&reader, &id).await?)?;
+                let rejected = client.check(&id, reject(&client, &id).await?)?;
                 app.report(
                     format!("Rejected change {id}."),
-                    rejected.against(&[]).json(),
+                    Review::against(&[], rejected).json(),
                 )
             }
         }
     }
 }
 
-async fn reject(reader: &Reader<'_>, id: &ChangeId) -> Result<pb::Change> {
+async fn reject(client: &Client, id: &ChangeId) -> Result<pb::Change> {
     let request = pb::RejectChangeRequest { id: id.to_string() };
-    let reply = reader.client.changes().reject_change(request).await?;
+    let reply = client.changes().reject_change(request).await?;
     required(reply.into_inner().change)
 }
 
 async fn list(
-    reader: &Reader<'_>,
+    client: &Client,
     filter: Filter,
     state: pb::ChangeState,
     limit: usize,
@@ -124,13 +123,13 @@ async fn list(
     let request = pb::ListChangesRequest {
         state: state.into(),
         group: lookup::filter(filter.group.as_ref()),
-        session_id: lookup::session_filter(reader.client, filter.session.as_ref()).await?,
+        session_id: lookup::session_filter(client, filter.session.as_ref()).await?,
         ..Default::default()
     };
     let mut reviews = Vec::new();
-    for record in lookup::changes(reader.client, request, limit).await? {
-        let checked = reader.check(&record.id.parse()?, record)?;
-        reviews.push(reader.review(checked).await?);
+    for record in lookup::changes(client, request, limit).await? {
+        let checked = client.check(&record.id.parse()?, record)?;
+        reviews.push(Review::of(client, checked).await?);
     }
     Ok(reviews)
 }

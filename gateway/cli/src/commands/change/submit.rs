@@ -7,6 +7,7 @@ use std::process::Stdio;
 use std::time::Duration;
 
 use anyhow::{Context, Result, bail, ensure};
+use bulkhead_client::Checked;
 use bulkhead_grants::{Change, Grant, GroupName, Kind, Proposal, Requester};
 use bulkhead_policy::Policy;
 use bulkhead_policy::units::parse_duration;
@@ -21,7 +22,7 @@ use crate::commands::{App, required};
 use crate::deploy::SandboxEngine;
 use crate::home::Home;
 use crate::lookup::Prefix;
-use crate::review::{Checked, Reader};
+use crate::review::Review;
 use crate::{output, terminal};
 
 const DOCKER_TIMEOUT: Duration = Duration::from_secs(10);
@@ -64,10 +65,10 @@ pub struct Submit {
     #[arg(long, value_name = "ID")]
     session: Option<Prefix>,
     /// End the grants this long from now, such as 2h
-    #[arg(long, value_name = "DURATION", value_parser = parse_duration)]
+    #[arg(long, visible_alias = "for", value_name = "DURATION", value_parser = parse_duration)]
     expires: Option<Duration>,
     /// Make each grant good for this many requests
-    #[arg(long, value_name = "N")]
+    #[arg(long, value_name = "N", value_parser = clap::value_parser!(u64).range(1..))]
     uses: Option<u64>,
 }
 
@@ -77,8 +78,8 @@ fn kinds() -> impl TypedValueParser<Value = Kind> {
 }
 
 impl Submit {
-    pub async fn run(self, app: &App, reader: &Reader<'_>) -> Result<()> {
-        let (client, policy) = (reader.client, self.policy().await?);
+    pub async fn run(self, app: &App, client: &Client) -> Result<()> {
+        let policy = self.policy().await?;
         for note in policy.notes() {
             output::note(format!("note: {note}"));
         }
@@ -87,7 +88,7 @@ impl Submit {
             None => None,
         };
         let (group, me) = (policy.group(), client.identity().name().clone());
-        let in_force = reader.in_force(group).await?;
+        let in_force = client.in_force(group).await?;
         let plan = policy.plan(Requester::Operator(me), image_id.as_deref(), &in_force)?;
         let Some(proposal) = plan else {
             let sentence = format!("There is nothing to change: {group} already has all of this.");
@@ -95,8 +96,8 @@ impl Submit {
         };
 
         let proposal = self.restrict(client, proposal).await?;
-        let change = Change::new(reader.deployment.clone(), proposal)?;
-        let review = hold(reader, &change).await?.against(&in_force);
+        let change = Change::new(app.trust()?.deployment.id, proposal)?;
+        let review = Review::against(&in_force, hold(client, &change).await?);
         if app.json {
             return output::json(&review.json());
         }
@@ -137,15 +138,15 @@ impl Submit {
 
 /// Hands the gateway a change. It may answer with a twin that is already pending, and the user
 /// will go on to approve that id, so the twin must allow no more than what they asked for.
-pub async fn hold(reader: &Reader<'_>, change: &Change) -> Result<Checked> {
+pub async fn hold(client: &Client, change: &Change) -> Result<Checked> {
     let document = pb::submit_change_request::Source::Document(change.bytes().to_vec());
     let request = pb::SubmitChangeRequest {
         source: Some(document),
         ..Default::default()
     };
-    let reply = reader.client.changes().submit_change(request).await?;
+    let reply = client.changes().submit_change(request).await?;
     let record = required(reply.into_inner().change)?;
-    let held = reader.check(&record.id.parse()?, record)?;
+    let held = client.check(&record.id.parse()?, record)?;
     ensure!(
         is_twin(held.change.proposal(), change.proposal()),
         "the gateway answered with a different change, {}; do not approve it",

@@ -11,9 +11,10 @@ use tokio::sync::mpsc;
 use tonic::Streaming;
 
 use super::{Filter, approve, reject};
+use crate::client::Client;
 use crate::commands::{App, required};
 use crate::output::{self, DIM, Text};
-use crate::review::{Reader, Review};
+use crate::review::Review;
 use crate::terminal::{self, Mode};
 use crate::{exit, lookup};
 
@@ -49,16 +50,16 @@ enum Choice {
 impl Watch {
     /// One change at a time. Arrivals wait in a queue until a key has dealt with the one on
     /// screen, even if someone else has decided that one meanwhile.
-    pub async fn run(self, app: &App, reader: &Reader<'_>) -> Result<()> {
+    pub async fn run(self, app: &App, client: &Client) -> Result<()> {
         ensure!(
-            terminal::can_prompt() && !app.json,
+            terminal::can_prompt(),
             "watch is a prompt for a terminal; in a script use `bulkhead change pending --json`"
         );
         let request = pb::WatchChangesRequest {
             group: lookup::filter(self.filter.group.as_ref()),
-            session_id: lookup::session_filter(reader.client, self.filter.session.as_ref()).await?,
+            session_id: lookup::session_filter(client, self.filter.session.as_ref()).await?,
         };
-        let frames = reader.client.changes().watch_changes(request).await?;
+        let frames = client.changes().watch_changes(request).await?;
         let (arrivals, mut queue) = mpsc::channel(MAX_QUEUED);
         let listener = tokio::spawn(listen(frames.into_inner(), arrivals));
 
@@ -71,16 +72,16 @@ impl Watch {
             if !shown.insert(id.clone()) {
                 continue;
             }
-            let asked = reader.fetch(&id).await?;
+            let asked = client.change(&id).await?;
             if asked.progress.state != pb::ChangeState::Pending {
                 continue;
             }
-            let review = reader.review(asked).await?;
+            let review = Review::of(client, asked).await?;
             let choice = choose(&review).await?;
             if choice == Choice::Quit {
                 return Ok(());
             }
-            match self.act(app, reader, review, choice, &mut shown).await {
+            match self.act(app, client, review, choice, &mut shown).await {
                 Ok(outcome) => output::line(outcome)?,
                 Err(error) => output::error(exit::message(&error)),
             }
@@ -95,7 +96,7 @@ impl Watch {
     async fn act(
         &self,
         app: &App,
-        reader: &Reader<'_>,
+        client: &Client,
         review: Review,
         choice: Choice,
         shown: &mut BTreeSet<ChangeId>,
@@ -104,18 +105,18 @@ impl Watch {
         let signed = match choice {
             Choice::Skip | Choice::Quit => return Ok(format!("Skipped change {id}.")),
             Choice::Reject => {
-                reject(reader, id).await?;
+                reject(client, id).await?;
                 return Ok(format!("Rejected change {id}."));
             }
-            Choice::Approve => approve::sign(app, reader, review, false, key).await?,
+            Choice::Approve => approve::sign(app, client, review, false, key).await?,
             Choice::Once => {
                 let once = Narrowing {
                     uses: Some(1),
                     ..Default::default()
                 };
-                let copy = approve::narrow(&review.change, &once)?.against(&[]);
+                let copy = Review::against(&[], approve::narrow(&review.change, &once)?);
                 shown.insert(copy.change.id().clone());
-                approve::sign(app, reader, copy, true, key).await?
+                approve::sign(app, client, copy, true, key).await?
             }
         };
         Ok(approve::outcome(&signed))

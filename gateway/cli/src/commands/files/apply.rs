@@ -22,8 +22,8 @@ Examples:
   bulkhead apply 3fa9 --allow .github/workflows/ci.yml
   bulkhead apply 3fa9 --skip docs --overwrite src/main.rs
 
-It writes all of the changes or none. Paths are relative to the folder. With no terminal, it does
-not ask.")]
+It writes all of the changes or none. Paths are relative to the folder. With no terminal, or
+with --yes, it does not ask.")]
 pub struct Apply {
     /// A session's id, or its start [default: the only one that came from this folder]
     id: Option<Prefix>,
@@ -36,6 +36,9 @@ pub struct Apply {
     /// Leave this file or folder for now
     #[arg(long, value_name = "PATH")]
     skip: Vec<PathBuf>,
+    /// Apply without asking
+    #[arg(long, short)]
+    yes: bool,
 }
 
 impl Apply {
@@ -49,7 +52,7 @@ impl Apply {
         };
         let plan = Plan::new(&work.record, &work.changes, &choices)?;
         let unreviewed = work.record.unreviewed(&work.changes)?;
-        let asks = terminal::can_prompt() && !plan.chosen.is_empty();
+        let asks = !self.yes && terminal::can_prompt() && !plan.chosen.is_empty();
 
         list(
             "Changed in the session since the last `bulkhead diff`:",

@@ -12,6 +12,7 @@ use serde_json::json;
 use super::{list, transfer};
 use crate::client::Client;
 use crate::commands::{App, session};
+use crate::exit::BadUsage;
 use crate::lookup::Prefix;
 use crate::output;
 
@@ -38,9 +39,9 @@ impl Cp {
         let (id, path, inward) = match (in_session(&self.src), in_session(&self.dst)) {
             (None, Some((id, path))) => (id, path, true),
             (Some((id, path)), None) => (id, path, false),
-            _ => bail!(
+            _ => bail!(BadUsage(
                 "exactly one of SRC and DST must be ID:PATH; begin a path here with ./ if it has a colon"
-            ),
+            )),
         };
         let client = app.connect().await?;
         let session = session::get(&client, &id.session(&client).await?).await?;

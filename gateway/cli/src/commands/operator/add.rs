@@ -7,6 +7,7 @@ use std::path::{Path, PathBuf};
 use anyhow::{Context, Result, anyhow, bail, ensure};
 use bulkhead_grants::operators::Role;
 use bulkhead_grants::{OperatorName, SigningKey};
+use clap::builder::{PossibleValuesParser, TypedValueParser};
 use secrecy::ExposeSecret;
 use serde_json::json;
 use ssh_key::PublicKey;
@@ -29,12 +30,17 @@ Examples:
 pub struct Add {
     /// The name that --by and the audit log will use
     name: OperatorName,
-    /// operator, or viewer, who can only read
-    #[arg(long, default_value = "operator")]
+    /// A viewer can only read
+    #[arg(long, default_value = "operator", ignore_case = true, value_parser = roles())]
     role: Role,
     /// Approve with this public key of their own, and make no key here
     #[arg(long, value_name = "FILE.pub")]
     key: Option<PathBuf>,
+}
+
+fn roles() -> impl TypedValueParser<Value = Role> {
+    let words = Role::ALL.iter().map(|role| role.as_str());
+    PossibleValuesParser::new(words).try_map(|word| word.parse::<Role>())
 }
 
 impl Add {

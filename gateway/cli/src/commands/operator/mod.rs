@@ -18,7 +18,6 @@ use ssh_key::HashAlg;
 use self::roster::Roster;
 use super::{App, grant};
 use crate::identity::{DEFAULT_FILE, Identity};
-use crate::review::Reader;
 use crate::{exit, output, terminal};
 
 /// A gateway that is down or hostile must not hold up the removal of a key.
@@ -40,6 +39,9 @@ Grants that fall below the quorum without their signature are suspended.")]
     Rm {
         /// The operator's name
         name: OperatorName,
+        /// Do not ask before suspending grants
+        #[arg(long, short)]
+        yes: bool,
     },
     /// Print an operator's token, or replace it
     #[command(after_help = "\
@@ -61,9 +63,17 @@ Example:
 Grants with fewer signatures than the new quorum are suspended.")]
     Quorum {
         /// The new quorum
-        #[arg(value_name = "N")]
+        #[arg(value_name = "N", value_parser = parse_quorum)]
         quorum: Option<NonZeroUsize>,
+        /// Do not ask before suspending grants
+        #[arg(long, short)]
+        yes: bool,
     },
+}
+
+fn parse_quorum(text: &str) -> Result<NonZeroUsize, &'static str> {
+    text.parse()
+        .map_err(|_| "a quorum is a whole number from 1")
 }
 
 impl Command {
@@ -71,12 +81,13 @@ impl Command {
         match self {
             Self::Add(add) => add.run(app),
             Self::List => list(app),
-            Self::Rm { name } => remove(app, &name).await,
+            Self::Rm { name, yes } => remove(app, &name, yes).await,
             Self::Token { name, rotate } => token(app, name, rotate),
             Self::Quorum {
                 quorum: Some(quorum),
-            } => set_quorum(app, quorum).await,
-            Self::Quorum { quorum: None } => {
+                yes,
+            } => set_quorum(app, quorum, yes).await,
+            Self::Quorum { quorum: None, .. } => {
                 let quorum = app.trust()?.deployment.quorum;
                 app.report(quorum, json!({ "quorum": quorum }))
             }
@@ -97,6 +108,7 @@ fn list(app: &App) -> Result<()> {
     if app.json {
         let person = |name: &OperatorName| {
             json!({
+                "id": name,
                 "name": name,
                 "role": roster.role(name),
                 "approver": approvers.contains(name),
@@ -126,7 +138,7 @@ fn list(app: &App) -> Result<()> {
     )
 }
 
-async fn remove(app: &App, name: &OperatorName) -> Result<()> {
+async fn remove(app: &App, name: &OperatorName, yes: bool) -> Result<()> {
     let mut roster = Roster::lock(&app.home)?;
     let before = roster.people_who_approve()?;
     let (had_token, had_keys) = (roster.operators.remove(name), roster.remove_keys(name));
@@ -145,7 +157,7 @@ async fn remove(app: &App, name: &OperatorName) -> Result<()> {
          first add an approver, or lower it with `bulkhead operator quorum {left}`"
     );
     let suspended = if had_keys {
-        confirm_suspensions(app, &roster).await?
+        confirm_suspensions(app, &roster, yes).await?
     } else {
         json!([])
     };
@@ -183,7 +195,7 @@ fn token(app: &App, name: Option<OperatorName>, rotate: bool) -> Result<()> {
     app.report(token, json!({ "id": name, "name": name, "token": token }))
 }
 
-async fn set_quorum(app: &App, quorum: NonZeroUsize) -> Result<()> {
+async fn set_quorum(app: &App, quorum: NonZeroUsize, yes: bool) -> Result<()> {
     let mut roster = Roster::lock(&app.home)?;
     let people = roster.people_who_approve()?;
     ensure!(
@@ -193,7 +205,7 @@ async fn set_quorum(app: &App, quorum: NonZeroUsize) -> Result<()> {
     );
     let before = std::mem::replace(&mut roster.deployment.quorum, quorum);
     let suspended = if quorum > before {
-        confirm_suspensions(app, &roster).await?
+        confirm_suspensions(app, &roster, yes).await?
     } else {
         json!([])
     };
@@ -204,7 +216,7 @@ async fn set_quorum(app: &App, quorum: NonZeroUsize) -> Result<()> {
 
 /// Says which grants an unsaved edit would suspend, and on a terminal asks whether to go on. It
 /// returns their ids, or null if the gateway could not say.
-async fn confirm_suspensions(app: &App, edited: &Roster) -> Result<Value> {
+async fn confirm_suspensions(app: &App, edited: &Roster, yes: bool) -> Result<Value> {
     let found = tokio::time::timeout(GATEWAY_TIMEOUT, below_quorum(app, edited)).await;
     let grants = match found.context("the gateway did not answer").flatten() {
         Ok(grants) => grants,
@@ -222,19 +234,16 @@ async fn confirm_suspensions(app: &App, edited: &Roster) -> Result<Value> {
             let (id, group) = (listed.short_id(), &listed.grant.group);
             output::note(format!("  {id}  {group}  {}", listed.summary()));
         }
-        let agreed = !terminal::can_prompt() || terminal::confirm("Go on?").await?;
+        let agreed = yes || !terminal::can_prompt() || terminal::confirm("Go on?").await?;
         ensure!(agreed, "nothing was changed");
     }
     Ok(grants.iter().map(|listed| json!(listed.id)).collect())
 }
 
 async fn below_quorum(app: &App, edited: &Roster) -> Result<Vec<grant::Listed>> {
-    let reader = Reader {
-        client: &app.connect().await?,
-        deployment: &edited.deployment.id,
-    };
+    let client = app.connect_to_review().await?;
     let approvers = edited.approvers()?;
-    let mut grants = grant::read(&reader, Default::default()).await?;
+    let mut grants = grant::read(&client, Default::default()).await?;
     grants.retain(|listed| {
         let signed = |name: &&OperatorName| listed.approved_by.contains(&name.to_string());
         approvers.iter().filter(signed).count() < edited.deployment.quorum.get()

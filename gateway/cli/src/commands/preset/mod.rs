@@ -2,6 +2,8 @@
 
 mod recipe;
 
+use std::path::PathBuf;
+
 use anyhow::{Context, Result, ensure};
 use bulkhead_grants::{Change, GroupName, Proposal, Requester, Rule, SecretName};
 use bulkhead_policy::Policy;
@@ -14,7 +16,7 @@ use self::recipe::{Build, RECIPES, Recipe};
 use super::App;
 use super::change::{approve, submit};
 use crate::client::Client;
-use crate::review::Reader;
+use crate::review::Review;
 use crate::signals::interruptible;
 use crate::{output, terminal};
 
@@ -44,6 +46,9 @@ pub struct Use {
     /// The group that gets it [default: the preset's name]
     #[arg(long, short)]
     group: Option<GroupName>,
+    /// Sign with this SSH key, or with this public key's private half in ssh-agent
+    #[arg(long, value_name = "FILE")]
+    key: Option<PathBuf>,
     /// Approve without asking
     #[arg(long, short)]
     yes: bool,
@@ -86,7 +91,7 @@ impl Command {
         match self {
             Self::Use(command) => command.run(app).await,
             Self::List if app.json => {
-                let row = |it: &Recipe| json!({ "name": it.name, "summary": it.summary() });
+                let row = |it: &Recipe| json!({ "id": it.name, "name": it.name, "summary": it.summary() });
                 output::json(&RECIPES.iter().map(row).collect())
             }
             Self::List => {
@@ -117,23 +122,19 @@ impl Use {
     }
 
     async fn propose(&self, app: &App, policy: &Policy, image_id: &str) -> Result<()> {
-        let (client, trust) = (app.connect().await?, app.trust()?);
-        let reader = Reader {
-            client: &client,
-            deployment: &trust.deployment.id,
-        };
+        let client = app.connect_to_review().await?;
         let (group, program) = (policy.group(), self.recipe.program);
         let next = format!("Run it with: bulkhead run --group {group} -C . -- {program}");
         let me = Requester::Operator(client.identity().name().clone());
-        let in_force = reader.in_force(group).await?;
+        let in_force = client.in_force(group).await?;
         let Some(mut proposal) = policy.plan(me, Some(image_id), &in_force)? else {
             let sentence = format!("{group} already has all of this. {next}");
             return app.report(sentence, json!({ "id": null, "group": group }));
         };
         proposal.reason = format!("The {} preset.", self.recipe.name);
 
-        let change = Change::new(reader.deployment.clone(), proposal)?;
-        let review = submit::hold(&reader, &change).await?.against(&in_force);
+        let change = Change::new(app.trust()?.deployment.id, proposal)?;
+        let review = Review::against(&in_force, submit::hold(&client, &change).await?);
         let (id, prompts) = (review.change.id(), !self.yes && terminal::can_prompt());
         if prompts || !app.json {
             review.text().note();
@@ -150,7 +151,7 @@ impl Use {
             return app.report(sentence, review.json());
         }
 
-        let review = approve::sign(app, &reader, review, false, None).await?;
+        let review = approve::sign(app, &client, review, false, self.key.as_deref()).await?;
         app.report(approve::outcome(&review), review.json())?;
         if !app.json && review.progress.state == pb::ChangeState::Approved {
             output::note(next);

@@ -1,18 +1,19 @@
-//! The binary on a real terminal.
+//! A program on a real terminal.
 
 use std::fs::File;
 use std::io::{Read, Write};
-use std::process::Child;
+use std::process::{Child, Command};
 use std::sync::{Arc, Mutex};
+use std::time::{Duration, Instant};
 
 use rustix::fs::{Mode, OFlags};
 use rustix::process::{Pid, Signal, kill_process};
 use rustix::pty::{OpenptFlags, grantpt, openpt, ptsname, unlockpt};
 use rustix::termios::{LocalModes, Winsize, tcgetattr, tcsetwinsize};
 
-use crate::host::{BINARY, Host, wait_until};
+const PATIENCE: Duration = Duration::from_secs(60);
 
-pub struct Pty {
+pub struct Terminal {
     child: Child,
     master: File,
     slave: File,
@@ -21,13 +22,10 @@ pub struct Pty {
     read: usize,
 }
 
-impl Pty {
-    pub fn run(host: &Host, line: &str) -> Self {
-        Self::run_after_typing(host, line, "")
-    }
-
-    /// On 31 rows of 101 columns, without colour.
-    pub fn run_after_typing(host: &Host, line: &str, keys: &str) -> Self {
+impl Terminal {
+    /// Starts it on 31 rows of 101 columns, with `keys` typed ahead. For Ctrl-C and resizes to
+    /// reach it, the command must begin with `setsid --ctty`.
+    pub fn spawn(mut command: Command, keys: &str) -> Self {
         let master =
             openpt(OpenptFlags::RDWR | OpenptFlags::NOCTTY | OpenptFlags::CLOEXEC).unwrap();
         grantpt(&master).and_then(|()| unlockpt(&master)).unwrap();
@@ -37,11 +35,6 @@ impl Pty {
         resize(&master, 31, 101);
         master.write_all(keys.as_bytes()).unwrap();
 
-        let mut command = host.program("setsid");
-        command
-            .args(["--ctty", BINARY])
-            .args(line.split_whitespace());
-        command.env("TERM", "vt220").env("NO_COLOR", "1");
         let end = || slave.try_clone().unwrap();
         let child = command
             .stdin(end())
@@ -74,12 +67,12 @@ impl Pty {
     /// Waits for text to appear after whatever was last expected.
     #[track_caller]
     pub fn expect(&mut self, text: &str) -> &mut Self {
-        let position = || self.screen()[self.read..].find(text);
-        wait_until(
-            || position().is_some(),
-            || format!("{text:?} in {}", self.screen()),
-        );
-        self.read += position().unwrap() + text.len();
+        let start = self.wait_for(&format!("{text:?}"), |terminal| {
+            let screen = terminal.screen.lock().unwrap();
+            let mut windows = screen[terminal.read..].windows(text.len());
+            windows.position(|window| window == text.as_bytes())
+        });
+        self.read += start + text.len();
         self
     }
 
@@ -106,15 +99,29 @@ impl Pty {
     /// It must also leave the terminal as it found it.
     #[track_caller]
     pub fn exits(&mut self, code: i32) {
-        let (child, screen) = (&mut self.child, &self.screen);
-        let screen = || String::from_utf8_lossy(&screen.lock().unwrap()).into_owned();
-        wait_until(|| child.try_wait().unwrap().is_some(), screen);
-        assert_eq!(child.wait().unwrap().code(), Some(code), "{}", screen());
+        let status = self.wait_for("the end", |terminal| terminal.child.try_wait().unwrap());
+        assert_eq!(status.code(), Some(code), "{}", self.screen());
         assert!(self.is_cooked());
+    }
+
+    #[track_caller]
+    fn wait_for<T>(&mut self, what: &str, condition: impl Fn(&mut Self) -> Option<T>) -> T {
+        let deadline = Instant::now() + PATIENCE;
+        loop {
+            if let Some(value) = condition(self) {
+                return value;
+            }
+            assert!(
+                Instant::now() < deadline,
+                "gave up waiting for {what} in {:?}",
+                self.screen()
+            );
+            std::thread::sleep(Duration::from_millis(10));
+        }
     }
 }
 
-impl Drop for Pty {
+impl Drop for Terminal {
     fn drop(&mut self) {
         let _ = self.child.kill();
         let _ = self.child.wait();
