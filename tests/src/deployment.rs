@@ -6,6 +6,7 @@ use std::process::{Child, Command, Stdio};
 use std::sync::LazyLock;
 use std::sync::atomic::{AtomicU32, Ordering};
 
+use bulkhead_testkit::Terminal;
 use serde_json::Value;
 
 use crate::{Run, bin_dir, docker, free_port};
@@ -79,6 +80,13 @@ impl Deployment {
 
     pub fn bulkhead(&self, arguments: &[&str]) -> Run {
         self.command("bulkhead", arguments)
+    }
+
+    /// Runs `bulkhead` on a real terminal.
+    pub fn terminal(&self, arguments: &[&str]) -> Terminal {
+        let run = self.command("setsid", &["--ctty", "bulkhead"]);
+        let run = run.args(arguments).env("TERM", "xterm-256color");
+        Terminal::spawn(run.command, "")
     }
 
     #[track_caller]

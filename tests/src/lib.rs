@@ -7,7 +7,6 @@ mod deployment;
 mod engine;
 mod online;
 mod site;
-mod terminal;
 mod upstream;
 
 use std::path::{Path, PathBuf};
@@ -18,7 +17,6 @@ pub use deployment::{Deployment, demo, hardened};
 pub use engine::Engine;
 pub use online::{Online, online, online_alone};
 pub use site::{Seen, Site};
-pub use terminal::Terminal;
 pub use upstream::{free_port, serve};
 
 pub const RUNTIMES: [&str; 2] = ["runc", "runsc"];
