@@ -5,7 +5,7 @@ use std::path::PathBuf;
 use std::sync::{Once, RwLockReadGuard};
 use std::time::Duration;
 
-use bulkhead_tests::{DEBIAN, Online, RUNTIMES, Run, Site, Terminal, online, repository};
+use bulkhead_tests::{DEBIAN, Online, RUNTIMES, Run, Site, online, repository};
 use serde_json::{Value, json};
 
 const BROKEN: &str = "def add(a, b):\n    return a - b\n";
@@ -99,10 +99,9 @@ fn both_agents_open_on_a_terminal_with_no_question_and_answer_a_prompt() {
         let prompt = script([(tool, json!({ key: "expr 6 '*' 7001" }))]);
         let group = format!("{preset}-terminal");
         use_agent_preset(&world, preset, &group);
-        let mut terminal = Terminal::run(
-            &world.mesh,
-            &["run", "--group", &group, "--", preset, &prompt],
-        );
+        let mut terminal = world
+            .mesh
+            .terminal(&["run", "--group", &group, "--", preset, &prompt]);
         terminal.expect("42006");
         terminal.press("\x1dd").expect("Detached").exits(0);
         assert_blocked_only(&world, &group, &[]);
@@ -118,7 +117,7 @@ fn a_preset_is_approved_at_a_prompt_and_its_shell_has_a_whole_terminal() {
     let unasked = mesh.json(&preset);
     assert_eq!(unasked["state"], "pending");
     let asked = || {
-        let mut terminal = Terminal::run(mesh, &preset);
+        let mut terminal = mesh.terminal(&preset);
         terminal.expect("bulkhead-preset-python").expect("[y/N]");
         terminal
     };
@@ -129,7 +128,7 @@ fn a_preset_is_approved_at_a_prompt_and_its_shell_has_a_whole_terminal() {
 
     for runtime in RUNTIMES {
         let run = ["run", "--group", "python", "--runtime", runtime];
-        let mut terminal = Terminal::run(mesh, &[&run[..], &["--", "bash"]].concat());
+        let mut terminal = mesh.terminal(&[&run[..], &["--", "bash"]].concat());
         terminal.expect("$ ").press("stty size\r").expect("31 101");
         let sleeper = "python3 -c 'import time; print(6 * 7000); time.sleep(600)'\r";
         terminal.press(sleeper).expect("42000").press("\x03");
@@ -142,8 +141,8 @@ fn a_preset_is_approved_at_a_prompt_and_its_shell_has_a_whole_terminal() {
 
         let sessions = mesh.json(&["session", "list", "--group", "python"]);
         let id = sessions[0]["id"].as_str().unwrap();
-        Terminal::run(mesh, &["logs", id]).expect("40 120").exits(0);
-        let mut terminal = Terminal::run(mesh, &["attach", id]);
+        mesh.terminal(&["logs", id]).expect("40 120").exits(0);
+        let mut terminal = mesh.terminal(&["attach", id]);
         terminal.expect("40 120").press("exit 9\r").exits(9);
     }
     remove_sessions(&world, "python");
