@@ -162,10 +162,10 @@ impl Sessions {
                 },
                 error = &mut serving => {
                     live.guest.send_replace(None);
-                    live.doubt();
                     error
                 }
             };
+            live.doubt();
             let why = text::excerpt(&format!("{error:#}"), MAX_QUOTED_CHARS);
             tracing::debug!(session = %live.id, why, "dropped a guest's connection");
         }

@@ -69,6 +69,11 @@ impl Sessions {
     pub async fn resume(self: Arc<Self>, id: SessionId, launch: Launch) -> Result<Session> {
         let _lock = self.lock(&id).await;
         let mut row = rows::get(self.store.readers(), &id).await?;
+        // A start holds the lock, so this one was cut short by a crash.
+        if row.session.state() == SessionState::Starting {
+            self.abandon(row).await?;
+            row = rows::get(self.store.readers(), &id).await?;
+        }
         if row.session.state() != SessionState::Stopped {
             return Err(Error::Conflict(format!(
                 "session {id} is already running; join it with `bulkhead attach {id}`"

@@ -66,6 +66,10 @@ impl Guest {
         (guest, AbortOnDropHandle::new(dialling))
     }
 
+    pub fn has_key(&self) -> bool {
+        self.key.lock().unwrap().is_some()
+    }
+
     pub fn send(&self, item: outbound::Item) {
         self.outbound
             .send_modify(|items| items.push(Outbound { item: Some(item) }));

@@ -10,8 +10,11 @@ use bulkhead_grants::SessionId;
 use bulkhead_mesh::{Database, Layout, Mesh, Service};
 use bulkhead_proto::gateway::v1::{Limits, StopReason};
 use bulkhead_proto::{egress::v1 as egress, isolator::v1 as isolator, keyvault::v1 as keyvault};
+use futures::StreamExt;
 use sha2::{Digest, Sha256};
+use tokio::sync::watch;
 use tokio::task::JoinHandle;
+use tokio_util::sync::CancellationToken;
 use tokio_util::task::AbortOnDropHandle;
 use tonic::service::Routes;
 use tonic::{Request, Response, Status};
@@ -25,6 +28,8 @@ pub struct Books(Mutex<Entries>);
 pub struct Entries {
     pub sandboxes: BTreeMap<String, isolator::Sandbox>,
     pub guests: BTreeMap<String, (Guest, AbortOnDropHandle<()>)>,
+    pub pool: watch::Sender<Vec<isolator::Sandbox>>,
+    pub claimed_sandboxes_die: bool,
     pub idle_seconds: Option<i64>,
     pub refuses_to_start: bool,
     pub starts_no_guest: bool,
@@ -86,6 +91,7 @@ pub async fn serve(mesh: Mesh, books: Arc<Books>) -> (Outbox, JoinHandle<anyhow:
         books,
         layout,
     })
+    .streaming_the_pool(mesh.shutdown.clone())
     .router
     .into();
     (
@@ -126,6 +132,33 @@ impl Peer {
                 .unary(service, request)
                 .await
         };
+        self.router = self.router.route(path, axum::routing::post(handler));
+        self
+    }
+
+    /// The list never drops a claimed sandbox by itself, like one that is late.
+    fn streaming_the_pool(mut self, shutdown: CancellationToken) -> Self {
+        let books = self.books.clone();
+        let service = tower::service_fn(move |_: Request<()>| {
+            let mut pool = books.open().pool.subscribe();
+            let lists = async_stream::stream! {
+                loop {
+                    let sandboxes = pool.borrow_and_update().clone();
+                    yield Ok(isolator::WatchPoolResponse { sandboxes, ..Default::default() });
+                    let _ = pool.changed().await;
+                }
+            };
+            ready(Ok(Response::new(
+                lists.take_until(shutdown.clone().cancelled_owned()),
+            )))
+        });
+        let handler = async move |request: axum::extract::Request| {
+            let codec = tonic_prost::ProstCodec::<isolator::WatchPoolResponse, ()>::default();
+            tonic::server::Grpc::new(codec)
+                .server_streaming(service, request)
+                .await
+        };
+        let path = "/bulkhead.isolator.v1.IsolatorService/WatchPool";
         self.router = self.router.route(path, axum::routing::post(handler));
         self
     }
@@ -175,6 +208,25 @@ fn serve_isolator(peer: Peer) -> Peer {
                 Ok(StartSandboxResponse {
                     sandbox: Some(sandbox.clone()),
                 })
+            },
+        )
+        .on(
+            "ClaimSandbox",
+            |books, _, ClaimSandboxRequest { session_id }| {
+                let pool = books.pool.borrow().clone();
+                let sandbox = pool.into_iter().find(|it| it.session_id == session_id);
+                if books.sandboxes.contains_key(&session_id)
+                    || !books.guests.contains_key(&session_id)
+                {
+                    return Err(Status::failed_precondition("it cannot be claimed"));
+                }
+                books
+                    .sandboxes
+                    .insert(session_id.clone(), sandbox.clone().unwrap());
+                if books.claimed_sandboxes_die {
+                    books.end_sandbox(&session_id, StopReason::Lost);
+                }
+                Ok(ClaimSandboxResponse { sandbox })
             },
         )
         .on(

@@ -10,6 +10,7 @@ mod docker;
 mod grants;
 mod images;
 mod lifecycle;
+mod pool;
 mod relay;
 mod rig;
 mod walls;

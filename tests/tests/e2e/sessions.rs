@@ -1,8 +1,11 @@
 //! `run`, `exec` and `session`.
 
 use std::io::{BufRead, BufReader, Write};
+use std::sync::mpsc;
+use std::thread;
+use std::time::Duration;
 
-use bulkhead_tests::{BUSYBOX, RUNTIMES, demo, docker, eventually, hardened};
+use bulkhead_tests::{BUSYBOX, RUNTIMES, Run, demo, docker, eventually, hardened};
 
 fn busybox() -> String {
     demo().group(&format!("image = \"{BUSYBOX}\""))
@@ -132,6 +135,31 @@ fn a_session_is_listed_used_stopped_and_removed() {
             .fails(&["session list"]);
         assert_eq!(containers_of(&id), "");
     }
+}
+
+#[test]
+fn a_command_dies_with_its_client_however_much_stdin_is_unread() {
+    let id = demo().session(&busybox(), "runsc");
+    // The shell prints its process id, which the client then takes over.
+    let client = r#"echo $$; exec bulkhead exec "$0" -- sh -c 'echo $$; exec sleep 600'"#;
+    let mut client = demo().command("sh", &["-c", client, &id]).spawn();
+    let mut lines = BufReader::new(client.stdout.take().unwrap()).lines();
+    let [client_pid, pid] = [(); 2].map(|()| lines.next().unwrap().unwrap());
+
+    let (mut stdin, (wrote, writes)) = (client.stdin.take().unwrap(), mpsc::channel());
+    thread::spawn(
+        move || while stdin.write_all(&[0; 1 << 16]).is_ok() && wrote.send(()).is_ok() {},
+    );
+    // Past the 4 MiB that the guest reads ahead, and on until every buffer is full.
+    writes.iter().nth(64).unwrap();
+    while writes.recv_timeout(Duration::from_millis(500)).is_ok() {}
+    Run::new("sh", &["-c", "kill -KILL $0", &client_pid]).ok();
+    client.wait().unwrap();
+    eventually("the command is gone", || {
+        let probe = ["exec", &id, "--", "test", "-e", &format!("/proc/{pid}")];
+        (demo().bulkhead(&probe).run().code == 1).then_some(())
+    });
+    demo().bulkhead(&["session", "rm", &id]).ok();
 }
 
 #[test]
