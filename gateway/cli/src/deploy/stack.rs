@@ -9,13 +9,14 @@ use std::process::Command;
 use anyhow::{Context, Result, bail, ensure};
 use bulkhead_grants::{Deployment, Posture};
 
+use super::sandbox_engine::SandboxEngine;
 use super::{docker, image};
 use crate::home::Home;
 
 const DEFAULT_PROJECT: &str = "bulkhead";
 const DEFAULT_LISTEN: SocketAddr = SocketAddr::new(IpAddr::V4(Ipv4Addr::LOCALHOST), 8787);
 const DEFAULT_DASHBOARD_PORT: u16 = 8788;
-const FILES: [(&str, &str); 4] = [
+const FILES: [(&str, &str); 5] = [
     (
         "redteam.yaml",
         include_str!("../../../../compose/redteam.yaml"),
@@ -24,12 +25,16 @@ const FILES: [(&str, &str); 4] = [
         "compose.yaml",
         include_str!("../../../../compose/compose.yaml"),
     ),
+    (
+        "engine.yaml",
+        include_str!("../../../../compose/engine.yaml"),
+    ),
     ("demo.yaml", include_str!("../../../../compose/demo.yaml")),
     ("Dockerfile", include_str!("../../../../compose/Dockerfile")),
 ];
 
 /// Everything that Bulkhead puts in a home. A purge removes these and nothing else.
-pub const HOME_ENTRIES: [&str; 9] = [
+pub const HOME_ENTRIES: [&str; 10] = [
     "address",
     "compose",
     "config",
@@ -37,6 +42,7 @@ pub const HOME_ENTRIES: [&str; 9] = [
     "listen",
     "operators",
     "project",
+    "sandbox-engine",
     "trust",
     "workspaces",
 ];
@@ -107,14 +113,17 @@ impl Stack {
 
     /// A Compose command for this project.
     pub fn compose(&self, arguments: &[&str]) -> Result<Command> {
-        let socket =
-            fs::metadata(&self.socket).with_context(|| format!("cannot find {}", self.socket))?;
+        let engine = SandboxEngine::of(&self.home)?;
         let mut command = Command::new(&self.compose[0]);
         command.args(&self.compose[1..]).current_dir(self.dir());
         command.args(["--project-name", &self.project, "--file", "compose.yaml"]);
         if self.posture == Posture::Demo {
             command.args(["--file", "demo.yaml"]);
         }
+        engine.configure(&mut command, &self.project)?;
+        let socket = engine.socket().unwrap_or(self.socket.as_ref());
+        let socket =
+            fs::metadata(socket).with_context(|| format!("cannot find {}", socket.display()))?;
         command
             .args(arguments)
             .env_remove("COMPOSE_FILE")
