@@ -40,12 +40,18 @@ impl Apart {
         Path::new("/var/lib/bulkhead").join(self.mesh.read("project"))
     }
 
-    /// Only root can look.
-    fn list_shared(&self) -> String {
-        let volume = format!("--volume={}:/shared:ro", self.shared().display());
-        docker(&["run", "--rm", "--network=none", &volume, BUSYBOX])
-            .args(&["find", "/shared"])
-            .ok()
+    /// Runs a script in the shared directory, which only root can enter.
+    fn in_shared(&self, script: &str) -> String {
+        let volume = format!("--volume={}:/shared", self.shared().display());
+        docker(&[
+            "run",
+            "--rm",
+            "--network=none",
+            "--workdir=/shared",
+            &volume,
+        ])
+        .args(&[BUSYBOX, "sh", "-ec", script])
+        .ok()
     }
 
     fn until_ready(&self) {
@@ -108,7 +114,8 @@ fn holds_only_the_second_socket(world: &Apart) {
     };
     assert_eq!(source("/var/run/docker.sock"), Path::new("/dev/null"));
     assert_eq!(source("/bulkhead/engine"), world.engine.dir.join("run"));
-    assert_eq!(world.engine.docker(&["volume", "ls", "--quiet"]).ok(), "");
+    let volumes = world.engine.docker(&["volume", "ls", "--quiet"]).ok();
+    assert!(!volumes.contains("master-key"));
 
     let shared = fs::metadata(world.shared()).unwrap();
     let found = (shared.uid(), shared.gid(), shared.mode() & 0o7777);
@@ -180,6 +187,7 @@ fn is_remapped_under_runc(world: &Apart, group: &str) {
     let twin = twin.args(&[&format!("--volume={probe}:/probe:ro"), BUSYBOX]);
     let control = twin.args(&["/probe", "host-users"]).ok();
     assert!(control.starts_with("succeeded"), "{control}");
+    (mesh.bulkhead(&["redteam", "--attach"])).fails(&["separate engine"]);
     mesh.bulkhead(&["session", "rm", &id]).ok();
 }
 
@@ -191,11 +199,15 @@ fn recovers_from(signal: &str, world: &mut Apart, [disk, scratch]: [&str; 2]) {
         world.exec(id, "echo work >file");
     }
 
+    eventually("a sandbox waits in the pool", || {
+        let pool = world.mesh.json(&["status"])["pool"].take();
+        let waits =
+            |it: &Value| it["group"] == scratch && it["runtime"] == "runsc" && it["ready"] != 0;
+        pool["groups"].as_array()?.iter().any(waits).then_some(())
+    });
+
     world.engine.stop(signal);
     (world.mesh.shell(scratch, "runc", "true")).fails(&["engine"]);
-    Findings::of(&world.mesh)
-        .assert("sandbox-engine", "failed", "start it")
-        .assert("isolator", "failed", "engine");
     world.engine.start_again();
 
     let Apart { mesh, engine } = &*world;
@@ -224,7 +236,7 @@ fn recovers_from(signal: &str, world: &mut Apart, [disk, scratch]: [&str; 2]) {
         let left = [
             engine.docker(&["ps", "--all", "--format={{.Names}}"]).ok(),
             engine.docker(&["volume", "ls", "--quiet"]).ok(),
-            world.list_shared(),
+            world.in_shared("find ."),
         ];
         let left = left.concat();
         all.iter().all(|id| !left.contains(*id)).then_some(())
@@ -235,11 +247,18 @@ fn is_remembered_and_purged(world: &mut Apart, disk: &str) {
     let id = world.mesh.session(disk, "runsc");
     world.exec(&id, "echo work >file");
     world.engine.stop("TERM");
+    world.in_shared("chmod o+x .");
+    Findings::of(&world.mesh)
+        .assert("sandbox-engine", "failed", "start it")
+        .assert("permissions", "failed", "other users can reach")
+        .assert("isolator", "failed", "engine");
     (world.mesh.bulkhead(&["down", "--purge"])).fails(&["cannot reach the sandboxes' engine"]);
     world.engine.start_again();
 
     let Apart { mesh, engine } = &*world;
-    mesh.bulkhead(&["up", "--demo"]).ok();
+    let started = mesh.json(&["up", "--demo"]);
+    assert_eq!(started["sandbox_engine"], engine.socket);
+    holds_only_the_second_socket(world);
     mesh.bulkhead(&["session", "resume", &id]).ok();
     assert_eq!(world.exec(&id, "cat file"), "work");
 
@@ -296,7 +315,7 @@ fn builds_a_preset_for_the_second_engine(world: &Apart) {
         format!("FROM {BUSYBOX}\nRUN echo 'exit 0' >/bin/python3 && chmod +x /bin/python3");
     let build = docker(&["build", "--network=none", "--tag", &base, "-"]);
     build.stdin(recipe).ok();
-    let preset = ["preset", "use", "python", "--group", "python"];
+    let preset = ["preset", "use", "python", "--yes"];
     let mut preset = world.mesh.bulkhead(&preset).args(&["--base-image", &base]);
     let ran = preset.run();
     let format = "--format={{.Repository}}:{{.Tag}}";

@@ -12,7 +12,7 @@ use bulkhead_proto::gateway::v1::{GetStatusRequest, GetStatusResponse, Runtime};
 use indicatif::ProgressBar;
 use serde_json::json;
 
-use super::sandbox_engine::Choice;
+use super::sandbox_engine::{Choice, SandboxEngine};
 use super::stack::{self, Stack};
 use super::{Done, docker, down, image, master_key};
 use crate::client::Client;
@@ -275,6 +275,10 @@ fn describe(stack: &Stack, status: &GetStatusResponse) -> Result<Done> {
     let mut text = format!(
         "Bulkhead is up at {address}, in the {posture} posture.\nSandboxes run under {explained}."
     );
+    let separate = SandboxEngine::of(&stack.home)?;
+    if let Some(socket) = separate.socket() {
+        text += &format!("\nThey run on the engine at {}.", socket.display());
+    }
     let dashboard = stack
         .home
         .dashboard_link()
@@ -283,7 +287,7 @@ fn describe(stack: &Stack, status: &GetStatusResponse) -> Result<Done> {
     if sealed {
         text += "\nThe keyvault is sealed; run `bulkhead unseal`.";
     }
-    let json = json!({ "id": id, "address": address, "posture": posture, "runtime": runtime, "sealed": sealed, "dashboard": dashboard });
+    let json = json!({ "id": id, "address": address, "posture": posture, "runtime": runtime, "sandbox_engine": separate.socket(), "sealed": sealed, "dashboard": dashboard });
     Ok(Done { text, json })
 }
 

@@ -1,6 +1,6 @@
 //! The checks of the deployment's files on the host.
 
-use std::fs;
+use std::fs::{self, Metadata};
 use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
 
@@ -40,24 +40,23 @@ pub(super) fn permissions(home: &Home, project: &str) -> Finding {
     let mut private = tree(&home.operators_dir());
     private.retain(|path| path.ends_with(KEY_FILE) || path.ends_with(TOKEN_FILE));
     private.extend([home.root().to_owned(), home.operators_dir()]);
-    // The services run under other uids.
     let configs = [Service::Gateway, Service::EgressProxy].map(|it| home.config_dir(it));
     let mounted = configs.into_iter().chain([home.trust_dir()]);
     let mounted: Vec<_> = mounted.flat_map(|dir| tree(&dir)).collect();
 
     let faults: [Fault; 3] = [
         (
-            with_mode(&private, |mode| mode & 0o077 != 0),
+            with_mode(&private, |it| it.mode() & 0o077 != 0),
             "is open to other users",
             "go=",
         ),
         (
-            with_mode(&mounted, |mode| mode & 0o022 != 0),
+            with_mode(&mounted, |it| it.mode() & 0o022 != 0),
             "can be changed by other users",
             "go-w",
         ),
         (
-            with_mode(&mounted, |mode| mode & 0o004 == 0),
+            with_mode(&mounted, is_closed_to_services),
             "cannot be read by the services",
             "a+rX",
         ),
@@ -91,8 +90,14 @@ fn shared(dir: &Path) -> Option<Finding> {
     ))
 }
 
-fn with_mode(paths: &[PathBuf], is_wrong: impl Fn(u32) -> bool) -> Vec<PathBuf> {
-    let wrong = |path: &&PathBuf| fs::metadata(path).is_ok_and(|found| is_wrong(found.mode()));
+/// They run under uids of their own, to which a file such as `tls.key` may have been given.
+fn is_closed_to_services(file: &Metadata) -> bool {
+    let is_service = |id| Service::ALL.iter().any(|service| service.uid() == id);
+    file.mode() & 0o004 == 0 && !is_service(file.uid()) && !is_service(file.gid())
+}
+
+fn with_mode(paths: &[PathBuf], is_wrong: impl Fn(&Metadata) -> bool) -> Vec<PathBuf> {
+    let wrong = |path: &&PathBuf| fs::metadata(path).is_ok_and(|found| is_wrong(&found));
     paths.iter().filter(wrong).cloned().collect()
 }
 
