@@ -1,9 +1,11 @@
 //! A service's SQLite database.
 
-use std::path::Path;
+use std::fs::File;
+use std::io::Read;
+use std::path::{Path, PathBuf};
 use std::time::Duration;
 
-use anyhow::{Context, Result, bail};
+use anyhow::{Context, Result, bail, ensure};
 use sqlx::migrate::{MigrateError, Migrator};
 use sqlx::sqlite::{SqliteConnectOptions, SqliteJournalMode, SqlitePoolOptions, SqliteSynchronous};
 use sqlx::{Sqlite, SqlitePool};
@@ -18,6 +20,10 @@ pub const FIRST_RUN_MARKER: &str = "first-run";
 
 const BUSY_TIMEOUT: Duration = Duration::from_secs(10);
 const READERS: u32 = 2;
+/// SQLite takes some shorter files for empty ones.
+const SMALLEST_PAGE_BYTES: u64 = 512;
+const LOG_HEADER_BYTES: usize = 32;
+const LOG_MAGIC: [u8; 3] = [0x37, 0x7f, 0x06];
 
 pub type Transaction = sqlx::Transaction<'static, Sqlite>;
 
@@ -27,25 +33,31 @@ pub struct Database {
     durable: SqlitePool,
     quick: SqlitePool,
     readers: SqlitePool,
+    marker: PathBuf,
 }
 
 impl Database {
     pub async fn open(state_dir: &Path) -> Result<Self> {
         let path = state_dir.join(FILE);
-        Self::open_checked(state_dir, &path).await.with_context(|| {
-            format!(
-                "cannot use the database {}; restore a backup with `bulkhead restore`",
-                path.display()
-            )
+        Self::open_checked(state_dir, &path).await.map_err(|error| {
+            let remedy = match error.downcast_ref().is_some_and(is_disk_failure) {
+                true => "check the free disk space",
+                false => "restore a backup with `bulkhead restore`",
+            };
+            let path = path.display();
+            error.context(format!("cannot use the database {path}; {remedy}"))
         })
     }
 
     async fn open_checked(state_dir: &Path, path: &Path) -> Result<Self> {
         let marker = state_dir.join(FIRST_RUN_MARKER);
         let first_run = marker.exists();
-        if !first_run && !path.metadata().is_ok_and(|file| file.len() > 0) {
-            bail!("it is missing or empty");
-        }
+        let size = path.metadata().map_or(0, |file| file.len());
+        ensure!(
+            first_run || size >= SMALLEST_PAGE_BYTES,
+            "it is missing or empty"
+        );
+        check_log(&state_dir.join(format!("{FILE}-wal")))?;
         let options = SqliteConnectOptions::new()
             .filename(path)
             .create_if_missing(first_run)
@@ -69,8 +81,12 @@ impl Database {
         if verdict != "ok" {
             bail!("it is corrupt: {verdict}");
         }
-        remove_if_present(&marker)?;
+        // As when a young database has lost the log that held all of it.
+        let tables = sqlx::query_scalar("SELECT count(*) > 0 FROM sqlite_schema");
+        let has_tables: bool = tables.fetch_one(&durable).await?;
+        ensure!(first_run || has_tables, "it is empty");
         Ok(Self {
+            marker,
             durable,
             quick: pool(1)
                 .connect_lazy_with(options.clone().synchronous(SqliteSynchronous::Normal)),
@@ -86,8 +102,9 @@ impl Database {
             Err(MigrateError::VersionMissing(_)) => {
                 bail!("the {component} state was written by a newer Bulkhead; upgrade to open it")
             }
-            result => result.with_context(|| format!("cannot migrate the {component} state")),
+            result => result.with_context(|| format!("cannot migrate the {component} state"))?,
         }
+        Ok(remove_if_present(&self.marker)?)
     }
 
     /// For writes that must survive power loss.
@@ -123,4 +140,25 @@ impl Database {
             Ok(())
         }
     }
+}
+
+/// SQLite would skip a write-ahead log that it does not recognise, with every commit in it. No
+/// crash leaves one, as the header is synced before anything follows it.
+fn check_log(path: &Path) -> Result<()> {
+    let mut start = [0; LOG_HEADER_BYTES + 1];
+    let read = File::open(path).and_then(|mut log| log.read_exact(&mut start));
+    ensure!(
+        read.is_err() || start.starts_with(&LOG_MAGIC),
+        "its write-ahead log is corrupt"
+    );
+    Ok(())
+}
+
+/// Whether the disk is at fault, and not what is stored on it.
+fn is_disk_failure(error: &sqlx::Error) -> bool {
+    const SQLITE_IOERR: u32 = 10;
+    const SQLITE_FULL: u32 = 13;
+    let code = error.as_database_error().and_then(|error| error.code());
+    let code = code.and_then(|code| code.parse::<u32>().ok());
+    code.is_some_and(|code| matches!(code & 0xff, SQLITE_IOERR | SQLITE_FULL))
 }

@@ -15,6 +15,7 @@ async fn first_run() -> (TempDir, Database) {
     let dir = TempDir::new().unwrap();
     fs::write(dir.path().join(FIRST_RUN_MARKER), "").unwrap();
     let database = Database::open(dir.path()).await.unwrap();
+    database.migrate("none", migrations(0).await).await.unwrap();
     let fill = sqlx::raw_sql("CREATE TABLE notes (text); INSERT INTO notes VALUES ('canary')");
     fill.execute(database.durable()).await.unwrap();
     (dir, database)
@@ -65,10 +66,11 @@ async fn a_missing_or_empty_database_is_refused_after_the_first_run() {
 
 #[tokio::test]
 async fn a_corrupt_database_is_refused_and_left_as_it_is() {
-    let damages: [fn(&mut Vec<u8>); 3] = [
+    let damages: [fn(&mut Vec<u8>); 4] = [
         |file| file[..16].fill(b'x'),
         |file| file[4096..].fill(0xff),
         |file| file.truncate(4096),
+        |file| file.truncate(1),
     ];
     for damage in damages {
         let dir = closed().await;
@@ -76,6 +78,30 @@ async fn a_corrupt_database_is_refused_and_left_as_it_is() {
         damage(&mut file);
         fs::write(dir.path().join(FILE), file).unwrap();
         assert_refused(dir.path()).await;
+    }
+}
+
+#[tokio::test]
+async fn a_database_whose_log_is_lost_or_garbled_does_not_start_empty() {
+    // It is still open, as after a kill, so all that it holds is in the log.
+    let (live, _database) = first_run().await;
+    let (copy, log) = (TempDir::new().unwrap(), format!("{FILE}-wal"));
+    fs::copy(live.path().join(FILE), copy.path().join(FILE)).unwrap();
+    assert_refused(copy.path()).await;
+
+    let (old, mut garbled) = (closed().await, fs::read(live.path().join(&log)).unwrap());
+    garbled[..8].fill(b'x');
+    fs::write(old.path().join(&log), garbled).unwrap();
+    assert_refused(old.path()).await;
+}
+
+#[tokio::test]
+async fn a_first_run_that_is_killed_before_it_makes_a_table_can_be_repeated() {
+    let dir = TempDir::new().unwrap();
+    fs::write(dir.path().join(FIRST_RUN_MARKER), "").unwrap();
+    for _ in 0..2 {
+        let database = Database::open(dir.path()).await.unwrap();
+        database.durable().close().await;
     }
 }
 
