@@ -1,6 +1,7 @@
 //! Getting decisions to the enforcers.
 
 use std::collections::{BTreeMap, HashSet};
+use std::sync::atomic::Ordering;
 use std::sync::{Arc, PoisonError};
 use std::time::Duration;
 
@@ -8,7 +9,7 @@ use bulkhead_enforcer::{GrantState, HeldGrant, LedgerError};
 use bulkhead_grants::{ChangeId, GrantId, Trust, text};
 use bulkhead_proto::enforcer::v1::ApplyRequest;
 use bulkhead_proto::gateway::v1::ChangeState;
-use futures::future::join_all;
+use futures::future::{join, join_all};
 use prost::Message;
 use tokio::sync::MutexGuard;
 
@@ -23,24 +24,22 @@ const PAGE_CHANGES: u32 = 200;
 const PAGE_BYTES: usize = 2 << 20;
 const TRUST_CHECK: Duration = Duration::from_secs(1);
 
+/// Why a ledger left out each change that it did, by id.
+type Refused = BTreeMap<String, String>;
+
 /// While this lives, no agent is told that its change is approved: it would try again too soon.
 pub(super) struct Transit<'a>(&'a Changes, ChangeId);
 
 impl Changes {
-    /// Hands a recorded decision to every enforcer at once. Ledgers take decisions in any order,
-    /// so the next one need not wait for a slow service.
+    /// Hands a recorded decision to every enforcer, and says which have yet to act on it.
     pub(super) async fn enforce(
         &self,
         deciding: MutexGuard<'_, ()>,
         request: ApplyRequest,
     ) -> Result<()> {
-        let own = self.apply(None, request.clone()).await;
-        drop(deciding);
-        let peers = self.peers.all();
-        let replies = join_all(peers.map(|peer| self.apply(Some(peer), request.clone()))).await;
-
+        let (own, replies) = self.apply_everywhere(deciding, request).await;
         let mut problems = Vec::new();
-        for (peer, reply) in peers.into_iter().zip(replies) {
+        for (peer, reply) in self.peers.all().into_iter().zip(replies) {
             let service = peer.service;
             let problem = match reply.map(|mut refused| refused.pop_first()) {
                 Ok(None) => continue,
@@ -78,11 +77,8 @@ impl Changes {
             ..Default::default()
         };
         // The gateway's own ledger is in the database that has just failed.
-        let _ = self.apply(None, request.clone()).await;
-        drop(deciding);
-        let peers = self.peers.all();
-        let replies = join_all(peers.map(|peer| self.apply(Some(peer), request.clone()))).await;
-        let missed: Vec<_> = (peers.into_iter().zip(replies))
+        let (_own, replies) = self.apply_everywhere(deciding, request).await;
+        let missed: Vec<_> = (self.peers.all().into_iter().zip(replies))
             .filter(|(_, reply)| reply.is_err())
             .map(|(peer, _)| peer.service.name())
             .collect();
@@ -95,6 +91,26 @@ impl Changes {
             "the decision {reach} is not recorded, as the gateway cannot use its database; free \
              some disk space, then run this again"
         ))
+    }
+
+    /// Writes to the gateway's own ledger and the enforcers' at once. Ledgers take decisions in any
+    /// order, so the next one waits only for the first of these.
+    async fn apply_everywhere(
+        &self,
+        deciding: MutexGuard<'_, ()>,
+        request: ApplyRequest,
+    ) -> (Result<Refused>, Vec<Result<Refused>>) {
+        let own = async {
+            let applied = self.apply(None, request.clone()).await;
+            if applied.is_err() {
+                self.ledger_is_behind.store(true, Ordering::Relaxed);
+            }
+            drop(deciding);
+            applied
+        };
+        let peers = self.peers.all();
+        let others = peers.map(|peer| self.apply(Some(peer), request.clone()));
+        join(own, join_all(others)).await
     }
 
     /// Tells an enforcer, or with `None` the gateway's own ledger, of every decision. Revocations
@@ -207,7 +223,12 @@ impl Changes {
 
     /// Notes how many uses of a grant the proxy has taken.
     pub async fn note_uses(&self, id: &GrantId, uses: u64) -> Result<()> {
-        if self.grants().get(id).is_none() {
+        let is_unknown = || self.grants().get(id).is_none();
+        if is_unknown() {
+            // The proxy may have taken its approval sooner than the gateway's own ledger.
+            drop(self.deciding.lock().await);
+        }
+        if is_unknown() {
             return Ok(());
         }
         self.ledger
@@ -246,7 +267,8 @@ impl Changes {
         Transit(self, id.clone())
     }
 
-    /// A change that an enforcer refused may verify once the approvers file has changed.
+    /// A change that an enforcer refused may verify once the approvers file has changed. This also
+    /// makes good a decision that the gateway's own ledger had no room for.
     pub(super) async fn follow_trust(self: Arc<Self>, mut known: Trust) {
         let mut readable = true;
         loop {
@@ -255,25 +277,22 @@ impl Changes {
                 readable = false;
                 continue;
             };
-            if readable && trust == known {
-                continue;
-            }
-            for peer in self.peers.all() {
+            let has_changed = !readable || trust != known;
+            (known, readable) = (trust, true);
+            for peer in self.peers.all().into_iter().filter(|_| has_changed) {
                 peer.stale.notify_one();
             }
-            match self.resend(None).await {
-                Ok(()) => (known, readable) = (trust, true),
-                Err(error) => tracing::warn!(?error, "cannot follow the trust files"),
+            let is_behind = self.ledger_is_behind.swap(false, Ordering::Relaxed);
+            if (has_changed || is_behind)
+                && let Err(error) = self.resend(None).await
+            {
+                self.ledger_is_behind.store(true, Ordering::Relaxed);
+                tracing::warn!(?error, "cannot bring the gateway's own ledger up to date");
             }
         }
     }
 
-    /// Returns why each change that was left out was.
-    async fn apply(
-        &self,
-        peer: Option<&Peer>,
-        request: ApplyRequest,
-    ) -> Result<BTreeMap<String, String>> {
+    async fn apply(&self, peer: Option<&Peer>, request: ApplyRequest) -> Result<Refused> {
         let Some(peer) = peer else {
             return self.ledger.apply(request).await.map_err(own_ledger_failed);
         };

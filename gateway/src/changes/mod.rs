@@ -35,6 +35,8 @@ pub struct Changes {
     tasks: Tasks,
     /// The gateway's own copy of what the enforcers hold, for showing what is in force.
     ledger: Ledger,
+    /// It could not store a decision that is on record.
+    ledger_is_behind: AtomicBool,
     /// Held to make a decision, or to tell an enforcer of them all.
     deciding: tokio::sync::Mutex<()>,
     /// Changes whose approval is on its way to the enforcers.
@@ -56,6 +58,7 @@ impl Changes {
             peers: peers.clone(),
             tasks: tasks.clone(),
             ledger: Ledger::open(mesh, store.database()).await?,
+            ledger_is_behind: AtomicBool::new(false),
             deciding: Default::default(),
             in_transit: Mutex::default(),
             changed: watch::Sender::new(()),

@@ -1,7 +1,8 @@
-//! Taking authority away when the gateway cannot write.
+//! Decisions that are made when the gateway cannot write.
 
 use bulkhead_grants::Posture;
 use bulkhead_proto::gateway::v1::ChangeState;
+use bulkhead_testkit::eventually;
 
 use crate::world::{World, egress, first_grant};
 
@@ -35,4 +36,19 @@ async fn a_rejection_that_cannot_be_recorded_still_voids_the_change() {
     let _ = world.approve(&change).await;
     assert_eq!(alice.state(&change).await, ChangeState::Approved);
     world.assert_enforced([]).await;
+}
+
+#[tokio::test]
+async fn a_grant_that_is_enforced_shows_once_the_gateways_own_ledger_has_room() {
+    let world = World::start(Posture::Hardened).await;
+    let (alice, change) = (world.alice(), world.hold(egress("a")).await);
+    let fill = "CREATE TRIGGER no_room BEFORE INSERT ON ledger_changes
+        BEGIN SELECT RAISE(ABORT, 'database or disk is full'); END";
+    world.sql(fill).await;
+    assert_refused!(world.approve(&change).await, Unavailable, "is recorded");
+    assert_eq!(alice.grants(false).await, []);
+
+    world.sql(FREE).await;
+    let listed = eventually("it is listed", async || alice.grants(false).await.pop()).await;
+    assert_eq!(listed.id, first_grant(&change));
 }
