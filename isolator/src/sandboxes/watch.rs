@@ -55,6 +55,16 @@ impl Sandboxes {
                 self.remove_leaves(&id).await;
             }
         }
+        // A backup holds sessions, but not their socket directories.
+        for session in self.store.all().await? {
+            for leaves in [&self.control, &self.egress] {
+                if let Err(error) = leaves.make(&session.id)
+                    && error.kind() != std::io::ErrorKind::AlreadyExists
+                {
+                    tracing::warn!(session = %session.id, %error, "cannot make a socket directory");
+                }
+            }
+        }
         let containers = self.engine.containers(None).await?;
         let mounted: HashSet<_> = containers.into_iter().flat_map(|c| c.sources).collect();
         Ok(self.published.drop_unused(&mounted)?)
