@@ -42,8 +42,7 @@ pub fn beside_docker_exec(
     let group = rig.group(&format!("image = \"{BUSYBOX}\"{SCRIPTED_MODEL}"));
     let (mut rows, mut number) = (Vec::new(), 0);
     for runtime in runtimes {
-        let session = rig.start(&group, runtime);
-        rig.settle();
+        let session = rig.start_settled(&group, runtime);
         let ours = || {
             pause();
             number += 1;

@@ -49,13 +49,12 @@ pub fn rows(bench: &mut Bench) -> Result<Vec<Row>> {
         "image = \"{DEBIAN}\"\n[[egress]]\nhost = \"{host}\"\naddresses = [\"127.0.0.1\"]"
     ));
     let proxy = Process::of(&rig.container("egress-proxy"))?;
-    let session = rig.start(&group, "runc");
+    let session = rig.start_settled(&group, "runc");
     let (egress, proxy_ca) = (
         session.egress_socket()?,
         session.exec(&["cat", CA_BUNDLE]).ok(),
     );
     let nginx_ca = fs::read_to_string(&rig.certificates.ca)?;
-    rig.settle();
     proxy.reset_peak()?;
     let before = proxy.megabytes("VmRSS")?;
 
@@ -81,8 +80,7 @@ pub fn rows(bench: &mut Bench) -> Result<Vec<Row>> {
         socket.to_string_lossy(),
     );
     for runtime in runtimes {
-        let session = rig.start(&group, runtime);
-        rig.settle();
+        let session = rig.start_settled(&group, runtime);
         let ours = || curl(session.exec(&["curl"]), &url, bytes);
         let flags = ["--noproxy", "*", "--cacert", &ca, "--unix-socket", &socket];
         let medians = side_by_side(1, ours, || curl(Run::new("curl", &flags), &url, bytes))?;

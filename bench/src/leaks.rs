@@ -30,7 +30,7 @@ pub fn rows(bench: &mut Bench) -> Result<Vec<Row>> {
     );
     let rig = bench.fresh(&[]);
     let groups = ["", "workspace = \"disk\""].map(|keys| rig.busybox_group(keys));
-    let census = Census::begin(&rig, &groups[0])?;
+    let census = Census::begin(&rig, &groups[1])?;
     let services = Process::services(&rig)?;
 
     let churn = |count, when: &str| -> Result<([usize; 4], Holdings)> {
@@ -99,23 +99,29 @@ struct Census<'a> {
 }
 
 impl<'a> Census<'a> {
-    fn begin(rig: &'a Rig, group: &str) -> Result<Self> {
+    fn begin(rig: &'a Rig, disk_group: &str) -> Result<Self> {
         let made = rig.dir.join("containers");
         let script = r#"docker events "$1" --since 1h --filter type=container --filter event=create \
             --format '{{.Actor.ID}}' >"$2" & cat; kill $! 2>/dev/null"#;
         let _listener = Janitor::start(script, &[&rig.filter, &made.to_string_lossy()])?;
-        let (session, mut socket_dirs) = (rig.start(group, "runc"), Vec::new());
+        let (session, mut socket_dirs) = (rig.start(disk_group, "runsc"), Vec::new());
         for target in [CONTROL_DIR, EGRESS_DIR] {
             let leaf = session.source_of(target)?;
             socket_dirs.push(leaf.parent().context("no parent")?.to_owned());
         }
-        session.remove();
-        Ok(Self {
+        let census = Self {
             rig,
             made,
             socket_dirs,
             _listener,
-        })
+        };
+        let counts = census.once_still()?;
+        ensure!(
+            !counts.contains(&0),
+            "the census misses a live session: {counts:?}"
+        );
+        session.remove();
+        Ok(census)
     }
 
     /// Containers, processes, volumes, and sockets with their directories.
@@ -154,7 +160,6 @@ impl<'a> Census<'a> {
     fn processes(&self) -> Result<usize> {
         let made = fs::read_to_string(&self.made)?;
         let made: HashSet<&str> = made.lines().collect();
-        ensure!(!made.is_empty(), "`docker events` reported no container");
         let is_ours = |process: &fs::DirEntry| {
             ["cmdline", "cgroup"].iter().any(|file| {
                 let text = fs::read_to_string(process.path().join(file)).unwrap_or_default();

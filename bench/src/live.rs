@@ -32,7 +32,10 @@ pub fn rows(bench: &mut Bench) -> Result<Vec<Row>> {
     };
 
     // The first session also pays for what is set up once, so costs are counted from there.
-    let mut sessions = Vec::new();
+    let mut sessions = vec![rig.start_settled(&group, RUNTIME)];
+    sessions[0]
+        .exec(&["sh", "-c", &call_from_inside(false)])
+        .ok();
     let mut grow_to = |count: usize| -> Result<(Holdings, f64)> {
         sessions.extend(in_parallel(count - sessions.len(), start));
         rig.settle();

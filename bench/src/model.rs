@@ -40,8 +40,7 @@ pub fn rows(bench: &mut Bench) -> Result<Vec<Row>> {
 
     let mut rows = Vec::new();
     for (name, bytes, most) in [("model-1kb", 1000, 1.5), ("model-200kb", 200_000, 2.0)] {
-        let (session, body) = (rig.start(&group, "runc"), conversation(bytes));
-        rig.settle();
+        let (session, body) = (rig.start_settled(&group, "runc"), conversation(bytes));
         let connect = |path| block_on(async { http_over(UnixStream::connect(path).await?).await });
         let (mut proxy, mut nginx) = (connect(session.egress_socket()?)?, connect(socket.clone())?);
         let block = |connection: &mut Connection| {

@@ -90,7 +90,20 @@ impl Rig {
         ))
     }
 
-    /// A running session with no command.
+    /// A session, once the work that its start set off is over.
+    pub fn start_settled(&self, group: &str, runtime: &str) -> Session<'_> {
+        let session = self.start(group, runtime);
+        eventually("the pool has taken the group up", || {
+            let pool = &self.json(&["status"])["pool"];
+            let mut entries = pool["groups"].as_array().into_iter().flatten();
+            let taken = entries.any(|it| it["group"] == group && it["runtime"] == runtime);
+            (taken || pool["size"].as_u64().unwrap_or(0) == 0).then_some(())
+        });
+        self.settle();
+        session
+    }
+
+    /// A session whose command only sleeps.
     pub fn start(&self, group: &str, runtime: &str) -> Session<'_> {
         let run = ["run", "--group", group, "--runtime", runtime, "--detach"];
         let id = self.id_from(&[&run[..], &["--", "sleep", "3600"]].concat());

@@ -46,7 +46,7 @@ pub fn cold(bench: &mut Bench) -> Result<Vec<Row>> {
 fn time_runs(rig: &Rig, runtime: &str, rounds: usize) -> Result<([f64; 2], usize)> {
     let group = rig.busybox_group("");
     // It stays, as the baseline mounts its directories.
-    let original = rig.start(&group, runtime);
+    let original = rig.start_settled(&group, runtime);
     let docker_run = DockerRun::like(&original)?;
     let settled = |command| {
         rig.settle();
