@@ -13,6 +13,7 @@ use serde_json::json;
 use super::stack::Stack;
 use super::{Done, docker, down, passphrase, reinstate, up};
 use crate::home::Home;
+use crate::output;
 
 const MAX_DEPLOYMENT_BYTES: u64 = 4096;
 
@@ -35,10 +36,12 @@ impl Backup {
         let staged = tempfile::NamedTempFile::new_in(folder)
             .with_context(|| format!("cannot write {file}"))?;
 
+        let busy = output::spinner("Saving");
         // With every service stopped, the four databases agree. Sandboxes run on, and reconnect.
         let was_up = !down::stop_services(&stack.project)?.is_empty();
         let saved = save(&stack, encryptor, staged.as_file())
             .and_then(|()| Ok(staged.persist_noclobber(&self.file)?));
+        drop(busy);
         let restarted = if was_up {
             up::start(&stack).await.map(drop)
         } else {
@@ -114,6 +117,7 @@ impl Restore {
             home.root().display()
         );
         let identities = self.identities()?;
+        let busy = output::spinner("Restoring");
         let saved = self
             .open(&identities)
             .and_then(read_whole)
@@ -144,6 +148,7 @@ impl Restore {
         );
         docker::finish(job.wait_with_output()?)?;
         copied?;
+        drop(busy);
 
         up::start(&stack).await?;
         let changes = reinstate::propose(home).await?;

@@ -10,6 +10,7 @@ use super::sandbox_engine::{self, SandboxEngine};
 use super::stack::HOME_ENTRIES;
 use super::{Done, docker, image};
 use crate::home::Home;
+use crate::output;
 
 #[derive(clap::Args)]
 pub struct Down {
@@ -28,6 +29,7 @@ impl Down {
             });
         };
         docker::engine()?;
+        let _busy = output::spinner("Stopping");
         let text = if self.purge {
             purge(home, &project, HOME_ENTRIES)?;
             image::remove_shared()?;

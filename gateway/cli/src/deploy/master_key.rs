@@ -11,6 +11,7 @@ use serde_json::{Value, json};
 use super::stack::Stack;
 use super::{Done, docker, passphrase, up};
 use crate::home::Home;
+use crate::output;
 
 #[derive(clap::Subcommand)]
 pub enum Command {
@@ -49,11 +50,13 @@ impl Command {
         };
         let passphrase = passphrase.transpose()?;
 
+        let busy = output::spinner("Changing the master key");
         docker::run(&["stop", &keyvault(&stack.project)?])?;
         let changed = docker::capture(
             &mut stack.one_off("keyvault", command)?,
             input(passphrase.as_ref()),
         );
+        drop(busy);
         // Whatever happened, the keyvault must run again.
         let started = up::start(&stack).await;
         changed.and(started)?;
