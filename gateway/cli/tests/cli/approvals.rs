@@ -258,6 +258,16 @@ fn narrowing_signs_only_the_narrower_copy() {
 }
 
 #[test]
+fn an_approval_may_be_for_a_number_of_uses() {
+    let host = Host::new();
+    let change = host.request_for("good.test");
+    let held = host.hold([pending(&change)]);
+    let approve = format!("change approve {} --uses 5", change.id());
+    host.run(&approve).succeeds();
+    assert_eq!(held.signed(&host).proposal().grants[0].uses, Some(5));
+}
+
+#[test]
 fn a_decided_change_is_not_signed_and_a_short_quorum_is_reported() {
     let host = Host::new();
     let change = host.request_for("good.test");

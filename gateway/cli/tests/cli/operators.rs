@@ -125,6 +125,9 @@ fn an_edit_names_the_grants_that_it_suspends() {
     let mut pty = host.terminal("operator quorum 2");
     pty.expect("his.test").expect("[y/N]").press("n\n").exits(1);
     assert_eq!(host.trust().deployment.quorum.get(), 1);
+    let mut pty = host.terminal("operator quorum 2 --yes");
+    pty.expect("his.test").exits(0);
+    host.run("operator quorum 1").succeeds();
 
     let removed = host.run("operator rm bob --json").json();
     assert_eq!(removed["suspended"], json!([format!("{}.0", his.id())]));
