@@ -47,7 +47,7 @@ impl Deployment {
             .args([
                 "sh",
                 "-c",
-                r#"trap '' INT; cat; "$0" down --purge; rm -rf "$1""#,
+                r#"trap '' HUP INT TERM; cat; "$0" down --purge; rm -rf "$1""#,
             ])
             .args([&bin_dir().join("bulkhead"), &dir])
             .env("BULKHEAD_HOME", &home)
