@@ -25,20 +25,15 @@ pub fn rows(bench: &mut Bench) -> Result<Vec<Row>> {
     let (few, many) = (bench.scaled(FEW, 4), bench.scaled(MANY, 10));
     let rig = bench.fresh(&[("BULKHEAD_MAX_SESSIONS", many + SPARE)]);
     let (group, services) = (rig.busybox_group(""), Process::services(&rig)?);
-    let start = |_| {
-        let session = rig.start(&group, RUNTIME);
-        session.exec(&["sh", "-c", &call_from_inside(false)]).ok();
-        session
-    };
+    let (start, call) = (|_| rig.start(&group, RUNTIME), call_from_inside(false));
 
     // The first session also pays for what is set up once, so costs are counted from there.
     let mut sessions = vec![rig.start_settled(&group, RUNTIME)];
-    sessions[0]
-        .exec(&["sh", "-c", &call_from_inside(false)])
-        .ok();
     let mut grow_to = |count: usize| -> Result<(Holdings, f64)> {
         sessions.extend(in_parallel(count - sessions.len(), start));
         rig.settle();
+        // Each time, so that every session holds a connection to the model when it is counted.
+        in_parallel(count, |at| sessions[at].exec(&["sh", "-c", &call]).ok());
         let exec = exec_latency(&sessions)?;
         let holdings = Holdings::of(&services)?;
         holdings.log(&format!("{count} live"));

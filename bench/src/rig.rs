@@ -2,6 +2,7 @@
 
 use std::fs;
 use std::ops::Deref;
+use std::os::unix::process::CommandExt;
 use std::path::PathBuf;
 use std::process::{Child, Stdio};
 
@@ -204,9 +205,11 @@ impl Janitor {
         let child = std::process::Command::new("flock")
             .arg("--shared")
             .arg(bin_dir().join("cleanup.lock"))
-            .args(["sh", "-c", &format!("trap '' INT; {script}"), "janitor"])
+            .args(["sh", "-c", script, "janitor"])
             .args(arguments)
             .stdin(Stdio::piped())
+            // Out of reach of a Ctrl-C.
+            .process_group(0)
             .spawn()?;
         Ok(Self(child))
     }
