@@ -6,11 +6,12 @@ cd "$(dirname "$0")/../.."
 
 scratch=$(mktemp -d)
 chmod 755 "$scratch"
-# Cargo keeps its copies of a repository under the last part of the URL.
-clone=$scratch/bulkhead-install-test
+# Cargo names its copies after the URL's last part, and reuses a --target-dir only for the same URL.
+clone=${XDG_CACHE_HOME:-$HOME/.cache}/bulkhead/bulkhead-install-test
 forget() { rm -rf "$clone" "${CARGO_HOME:-$HOME/.cargo}"/git/{db,checkouts}/bulkhead-install-test-*; }
 trap 'forget; rm -rf "$scratch"' EXIT
 
+forget
 git clone --quiet . "$clone"
 "${CARGO:-cargo}" install --locked --git "file://$clone" --root "$scratch" "$@" bulkhead
 forget

@@ -3,7 +3,7 @@
 use std::fs::{self, Permissions};
 use std::os::unix::fs::PermissionsExt;
 
-use bulkhead_tests::{Deployment, Run, bin_dir, repository};
+use bulkhead_tests::{Deployment, Engine, Run, bin_dir, repository};
 
 #[test]
 fn the_tarball_works_through_a_link_for_a_user_who_is_not_root() {
@@ -41,4 +41,32 @@ fn a_command_that_was_moved_from_its_services_says_so_and_reports_no_breach() {
     assert!(!mesh.home.exists());
     let ran = mesh.command(alone, &["redteam"]).run();
     assert!(ran.code == 2 && ran.stderr.contains("is not in"), "{ran:?}");
+}
+
+#[test]
+fn purging_the_last_deployment_takes_the_shared_images_and_no_others() {
+    let engine = Engine::start();
+    let import = |arguments: &[&str]| {
+        let import = engine.docker(&["import"]).args(arguments);
+        import.stdin([0; 1024]).ok()
+    };
+    import(&["-", "bulkhead-preset-python:1"]);
+    import(&["--change", "LABEL dev.bulkhead.builder=true", "-"]);
+    import(&["-", "yours"]);
+    let label = "com.docker.compose.volume=master-key";
+    let volume = ["volume", "create", "--label", label, "other"];
+    engine.docker(&volume).ok();
+
+    let mesh = Deployment::unstarted();
+    let images_after_a_purge = || {
+        fs::create_dir(&mesh.home).unwrap();
+        fs::write(mesh.home.join("project"), "bulkhead-test").unwrap();
+        mesh.bulkhead(&["down", "--purge"])
+            .env("DOCKER_HOST", format!("unix://{}", engine.socket))
+            .ok();
+        engine.docker(&["images", "--format={{.Repository}}"]).ok()
+    };
+    assert_eq!(images_after_a_purge().lines().count(), 3);
+    engine.docker(&["volume", "rm", "other"]).ok();
+    assert_eq!(images_after_a_purge(), "yours");
 }
