@@ -6,13 +6,12 @@ use std::time::{Duration, Instant};
 
 use bulkhead_enforcer::Event;
 use bulkhead_grants::{Api, Origin, text};
-use bulkhead_mesh::telemetry;
 use http::Method;
-use tracing::Span;
 
 use crate::refusal::Refusal;
 use crate::sessions::Session;
-use crate::{lock, trace};
+use crate::trace::Trace;
+use crate::{lock, report};
 
 const WINDOW: Duration = Duration::from_secs(600);
 const MAX_REFUSALS: u32 = 200;
@@ -45,14 +44,17 @@ impl Session {
     }
 
     /// Records that a request was blocked or failed, unless the session has had its share.
-    pub fn record_refusal(&self, subject: &Subject, refusal: &Refusal) {
-        trace::note_refusal(self, refusal);
+    pub fn record_refusal(&self, subject: &Subject, refusal: &Refusal, trace: Option<&Trace>) {
+        report::count_refusal(&self.group, refusal);
+        if let Some(trace) = trace {
+            trace.refused(subject, refusal);
+        }
         let proposal = refusal.proposal.as_ref();
         let proposal = proposal.and_then(|rule| serde_json::to_string(rule).ok());
         let mut likeness = DefaultHasher::new();
         (refusal.rule, &subject.origin, &proposal).hash(&mut likeness);
         let Some(unrecorded) = lock(&self.refusals).admit(likeness.finish(), Instant::now()) else {
-            return telemetry::discard(&Span::current());
+            return trace.into_iter().for_each(Trace::discard);
         };
         let kind = if refusal.is_verdict() {
             "request.blocked"
@@ -63,8 +65,11 @@ impl Session {
             .request_event(kind, subject)
             .detail("rule", refusal.rule)
             .detail("message", &refusal.message);
+        if let Some(trace) = trace {
+            event = trace.link(event);
+        }
         if let Some(proposal) = proposal {
-            let traceparent = telemetry::traceparent(&Span::current());
+            let traceparent = trace.map(Trace::traceparent).unwrap_or_default();
             event = event.detail("proposal", proposal);
             event = event.detail("traceparent", traceparent);
         }
@@ -72,7 +77,8 @@ impl Session {
             event = event.detail("unrecorded", unrecorded);
         }
         if let Err(error) = self.proxy.journal.record(event) {
-            return tracing::error!(rule = refusal.rule, "a refusal went unrecorded: {error}");
+            let (session, rule) = (&self.id, refusal.rule);
+            return tracing::error!(%session, rule, "a refusal went unrecorded: {error}");
         }
         if refusal.proposal.is_some() {
             // At once, as someone may be waiting to approve it.

@@ -8,16 +8,17 @@ use std::sync::{Arc, Mutex};
 use std::time::Duration;
 
 use bulkhead_enforcer::Event;
-use bulkhead_grants::{Api, GrantId, GroupName, ModelRule, Rule, SessionId, text};
+use bulkhead_grants::{GrantId, GroupName, ModelRule, Rule, SessionId, text};
 use bulkhead_mesh::Database;
 use bulkhead_model::{Call, Spent};
 use jiff::Timestamp;
 use tokio::sync::Notify;
 
+use crate::lock;
 use crate::refusal::Refusal;
 use crate::sessions::Session;
+use crate::trace::Trace;
 use crate::usage::{self, MAX_CALL_TOKENS, Row, Window};
-use crate::{lock, trace};
 
 /// Reserved for a call that sets no limit on its output.
 const ASSUMED_MAX_OUTPUT: u64 = 128_000;
@@ -177,17 +178,18 @@ impl Session {
         let model = text::excerpt(call.model().unwrap_or_default(), MAX_MODEL_CHARS);
         Ok(Some(Charge {
             session: self.clone(),
-            grant: grant.clone(),
-            api: rule.api,
-            row: Row {
-                session: self.id.clone(),
-                group: self.group.clone(),
-                day,
-                model: own.row_name(&model),
-                window,
-            },
-            model,
-            is_stored: false,
+            bill: Arc::new(Bill {
+                grant: grant.clone(),
+                row: Row {
+                    session: self.id.clone(),
+                    group: self.group.clone(),
+                    day,
+                    model: own.row_name(&model),
+                    window,
+                },
+                model,
+            }),
+            trace: None,
             reserved,
             ceiling,
             due: None,
@@ -247,11 +249,9 @@ fn check(
 /// One call's reservation. However the call ends, dropping this charges what is `due`.
 pub struct Charge {
     session: Arc<Session>,
-    grant: GrantId,
-    api: Api,
-    row: Row,
-    model: String,
-    is_stored: bool,
+    bill: Arc<Bill>,
+    /// Set once the reservation is stored.
+    trace: Option<Trace>,
     pub reserved: Spent,
     /// What was left of the budgets when the call began.
     pub ceiling: u64,
@@ -259,39 +259,51 @@ pub struct Charge {
     pub due: Option<Spent>,
 }
 
+/// What the record of a call's usage needs.
+struct Bill {
+    grant: GrantId,
+    row: Row,
+    model: String,
+}
+
 impl Charge {
     /// Records the reservation with the event that allows the call. From here on, a crash leaves
     /// the whole of it charged.
-    pub fn store(&mut self, allowed: Event) -> Result<(), Refusal> {
-        let reservation = self.row.recharge(None, Some(self.reserved));
+    pub fn store(&mut self, allowed: Event, trace: &Trace) -> Result<(), Refusal> {
+        let reservation = self.bill.row.recharge(None, Some(self.reserved));
         (self.session.proxy.journal).append(Some(allowed), Some(reservation))?;
-        self.is_stored = true;
+        self.trace = Some(trace.clone());
         Ok(())
     }
 }
 
 impl Drop for Charge {
     fn drop(&mut self) {
-        let (session, reserved, due) = (&self.session, self.reserved, self.due);
+        let (session, reserved, due) = (self.session.clone(), self.reserved, self.due);
         let settle = |account: &mut Account| {
             account.reserved -= total(reserved);
             account.spent = account.spent.saturating_add(due.map_or(0, total));
         };
         let budgets = &session.proxy.budgets;
         settle(&mut lock(&session.account).tokens);
-        let key = (session.group.clone(), self.row.day);
+        let key = (session.group.clone(), self.bill.row.day);
         settle(lock(&budgets.groups).entry(key).or_default());
         budgets.settled.notify_waiters();
-        if !self.is_stored {
-            return;
+        if let Some(trace) = self.trace.take() {
+            let bill = self.bill.clone();
+            // The reply's last bytes may have yet to be written, and need not wait for this.
+            let recording = async move { bill.record(&session, &trace, reserved, due) };
+            self.session.tasks.spawn(recording);
         }
+    }
+}
 
-        if let Some(spent) = due {
-            trace::note_usage(session, self.api, &self.row.model, spent);
-        }
+impl Bill {
+    fn record(&self, session: &Session, trace: &Trace, reserved: Spent, due: Option<Spent>) {
         let event = due.map(|spent| {
-            session
-                .event("model.usage")
+            trace.charged(&self.row.model, spent);
+            trace
+                .link(session.event("model.usage"))
                 .detail("grant", &self.grant)
                 .detail("model", &self.model)
                 .detail("input_tokens", spent.input_tokens)
@@ -300,7 +312,7 @@ impl Drop for Charge {
         });
         let correction = self.row.recharge(Some(reserved), due);
         if let Err(error) = session.proxy.journal.append(event, Some(correction)) {
-            tracing::error!("a call stays charged its reservation, as {error}");
+            tracing::error!(session = %session.id, "a call stays charged its reservation, as {error}");
         }
     }
 }

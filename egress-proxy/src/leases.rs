@@ -13,10 +13,12 @@ use futures::SinkExt;
 use http::HeaderMap;
 use http::header::AUTHORIZATION;
 use tonic::{Code, Status};
+use tracing::Instrument;
 use zeroize::Zeroizing;
 
 use crate::mask::Spellings;
 use crate::refusal::Refusal;
+use crate::trace::Trace;
 use crate::{headers, lock};
 
 const LEASE_TIMEOUT: Duration = Duration::from_secs(10);
@@ -63,6 +65,7 @@ impl Leases {
         &self,
         grant: &HeldGrant,
         origin: &Origin,
+        trace: &Trace,
     ) -> Result<Option<Arc<Lease>>, Refusal> {
         if grant.rule().secret_for(origin).is_none() {
             return Ok(None);
@@ -76,7 +79,10 @@ impl Leases {
                 }
                 cache.epoch
             };
-            let lease = Arc::new(self.fetch(grant, origin).await?);
+            let span = trace.adopt(tracing::info_span!(parent: None, "lease secret"));
+            // Boxed, so that no request has to carry a whole gRPC call's state.
+            let fetching = Box::pin(self.fetch(grant, origin).instrument(span));
+            let lease = Arc::new(fetching.await?);
             let mut cache = lock(&self.cache);
             // After a recall in between, this may be the very value that was recalled.
             if cache.epoch != epoch {

@@ -19,6 +19,7 @@ mod pace;
 mod policy;
 mod refusal;
 mod reply;
+mod report;
 mod request;
 mod resolver;
 mod sessions;
@@ -67,6 +68,7 @@ struct Proxy {
     leases: leases::Leases,
     memory: content::SharedMemory,
     network: policy::Network,
+    reports: report::Reports,
     sessions: sessions::Sessions,
     webhook: webhook::Webhook,
 }
@@ -89,6 +91,7 @@ pub async fn serve(mesh: Mesh, own_ports: OwnPorts) -> anyhow::Result<()> {
         journal: journal.clone(),
         leases: leases::Leases::watch(&mesh),
         memory: content::SharedMemory::default(),
+        reports: report::Reports::start(),
         sessions: sessions::Sessions::default(),
         webhook: webhook::Webhook::new(settings.webhook.clone()),
         network: policy::Network::new(settings, own_ports, &mesh.layout)?,

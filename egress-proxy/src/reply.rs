@@ -21,6 +21,7 @@ use crate::headers;
 use crate::mask::Masker;
 use crate::refusal::Refusal;
 use crate::sessions::Running;
+use crate::trace::Trace;
 use crate::upstream::SILENCE_TIMEOUT;
 
 const DECODED_CHUNK_BYTES: usize = 64 << 10;
@@ -35,6 +36,7 @@ pub fn relay(
     mut masker: Masker,
     mut metering: Option<Metering>,
     running: Arc<Running>,
+    trace: &Trace,
 ) -> Result<Response<Body>, Refusal> {
     let unreadable =
         |what: &str| Refusal::upstream("bad_reply", format!("the server's reply {what}"));
@@ -68,11 +70,14 @@ pub fn relay(
         chunks = ReaderStream::with_capacity(decoded, DECODED_CHUNK_BYTES).boxed();
     }
 
-    let subject = subject.clone();
+    let (subject, trace) = (subject.clone(), trace.clone());
     *response.body_mut() = content::streamed(async_stream::stream! {
         let refusal = loop {
             match next(&mut chunks, metering.as_mut()).await {
-                Ok(Some(chunk)) => yield Ok(masker.feed(chunk)),
+                Ok(Some(chunk)) => {
+                    trace.heard();
+                    yield Ok(masker.feed(chunk));
+                }
                 Ok(None) => {
                     yield Ok(masker.finish());
                     return;
@@ -82,7 +87,7 @@ pub fn relay(
         };
         drop(chunks);
         let last_event = metering.take().and_then(|metering| metering.error_event(&refusal));
-        running.session().record_refusal(&subject, &refusal);
+        running.session().record_refusal(&subject, &refusal, Some(&trace));
         // With no event to tell of it, the connection is broken, so that the reply cannot look whole.
         yield last_event.ok_or_else(|| io::ErrorKind::UnexpectedEof.into());
     });

@@ -12,7 +12,7 @@
 use std::sync::Arc;
 use std::time::Instant;
 
-use bulkhead_enforcer::{Grants, HeldGrant};
+use bulkhead_enforcer::{Event, Grants, HeldGrant};
 use bulkhead_grants::{Api, GrantId, Origin, RequestPath, Rule};
 use bulkhead_model::{Call, Spent};
 use bytes::Bytes;
@@ -25,7 +25,6 @@ use http::{HeaderMap, HeaderValue, Request, Response, StatusCode};
 use http_body::Body as _;
 use hyper::body::Incoming;
 use hyper::upgrade::OnUpgrade;
-use tracing::Instrument;
 
 use crate::audit::Subject;
 use crate::budget::Charge;
@@ -68,7 +67,6 @@ pub async fn answer(connection: &Connection, request: Request<Incoming>) -> Resp
         api: None,
     };
     let trace = Trace::begin(session, connection.inside.as_ref(), &head);
-    let span = trace.span.clone();
     let mut exchange = Exchange {
         connection,
         session,
@@ -77,14 +75,10 @@ pub async fn answer(connection: &Connection, request: Request<Incoming>) -> Resp
         subject,
         trace,
     };
-    let answering = async {
-        match exchange.dispatch().await {
-            Ok(response) => response,
-            Err(refusal) => exchange.refuse(refusal),
-        }
-    };
-    let response = answering.instrument(span).await;
-    exchange.trace.answer(response)
+    let answer = exchange.dispatch().await;
+    let response = answer.unwrap_or_else(|refusal| exchange.refuse(refusal));
+    exchange.trace.answered(response.status());
+    response
 }
 
 impl Exchange<'_> {
@@ -181,7 +175,7 @@ impl Exchange<'_> {
                 failure.refusal
             })?;
         let metering = charge.and_then(|charge| Metering::start(call, charge, sent_at, &reply));
-        reply::relay(reply, &self.subject, masker, metering, running)
+        reply::relay(reply, &self.subject, masker, metering, running, &self.trace)
     }
 
     async fn fetch(&mut self, policy: Policy<'_>, origin: &Origin, path: &RequestPath) -> Answer {
@@ -248,7 +242,7 @@ impl Exchange<'_> {
             });
             return Ok(response);
         }
-        reply::relay(reply, &self.subject, masker, None, running)
+        reply::relay(reply, &self.subject, masker, None, running, &self.trace)
     }
 
     /// Without a tunnel grant the proxy answers as the server itself, contacting no one, and each
@@ -329,12 +323,12 @@ impl Exchange<'_> {
         headers: &mut HeaderMap,
     ) -> Result<Masker, Refusal> {
         let (leases, mut masker) = (&self.session.proxy.leases, Masker::default());
-        if let Some(lease) = leases.get(grant, origin).await? {
+        if let Some(lease) = leases.get(grant, origin, &self.trace).await? {
             lease.add_to(headers);
             masker.add(lease.spellings.clone());
         }
         for other in policy.others_with_secrets(grant, origin) {
-            match leases.get(other, origin).await {
+            match leases.get(other, origin, &self.trace).await {
                 Ok(Some(lease)) => masker.add(lease.spellings.clone()),
                 Err(refusal) if !refusal.is_verdict() => return Err(refusal),
                 // What the keyvault will not lend for this origin is not sent there.
@@ -361,7 +355,8 @@ impl Exchange<'_> {
         session.proxy.journal.ready().await?;
         if grant.grant().uses.is_some() {
             // On a task of its own, so that a hang-up cannot part a use from its record.
-            let spending = spend(session.clone(), id.clone()).in_current_span();
+            let used = self.trace.link(session.event("grant.used"));
+            let spending = spend(session.clone(), id.clone(), used);
             session
                 .tasks
                 .spawn(spending)
@@ -369,9 +364,9 @@ impl Exchange<'_> {
                 .map_err(|_| grant_ended())??;
         }
         let allowed = session.request_event("request.allowed", &self.subject);
-        let allowed = allowed.detail("grant", id);
+        let allowed = self.trace.link(allowed.detail("grant", id));
         match charge {
-            Some(charge) => charge.store(allowed)?,
+            Some(charge) => charge.store(allowed, &self.trace)?,
             None => session.proxy.journal.record(allowed)?,
         }
         self.trace.allowed(&self.subject, id);
@@ -385,8 +380,8 @@ impl Exchange<'_> {
         {
             tokio::spawn(content::discard(body));
         }
-        self.trace.refused(&self.subject, &refusal);
-        self.session.record_refusal(&self.subject, &refusal);
+        self.session
+            .record_refusal(&self.subject, &refusal, Some(&self.trace));
         refusal.into_response(self.subject.api)
     }
 
@@ -406,8 +401,8 @@ impl Session {
     }
 }
 
-async fn spend(session: Arc<Session>, grant: GrantId) -> Result<(), Refusal> {
-    let (proxy, used) = (&session.proxy, session.event("grant.used"));
+async fn spend(session: Arc<Session>, grant: GrantId, used: Event) -> Result<(), Refusal> {
+    let proxy = &session.proxy;
     let uses = proxy.ledger.spend(&grant, &proxy.outbox, used).await?;
     uses.map(drop).ok_or_else(grant_ended)
 }

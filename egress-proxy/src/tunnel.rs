@@ -77,7 +77,7 @@ pub async fn intercept(
         origin: Some(origin),
         ..Subject::default()
     };
-    session.record_refusal(&subject, &refusal);
+    session.record_refusal(&subject, &refusal, None);
 }
 
 async fn accept_tls<S: Stream>(

@@ -30,7 +30,7 @@ const FILES: [&str; 2] = ["journal-v1-a", "journal-v1-b"];
 const LINGER: Duration = Duration::from_millis(100);
 const RETRY: Duration = Duration::from_secs(1);
 /// Past this many bytes that are not yet folded, requests wait.
-const MAX_BACKLOG_BYTES: u64 = 2 << 20;
+const MAX_BACKLOG_BYTES: usize = 2 << 20;
 
 #[derive(Debug, thiserror::Error)]
 pub enum JournalError {
@@ -104,13 +104,14 @@ impl Journal {
         let event = event.map(|event| event.encode());
         let mut open = lock(&self.0.open);
         let number = open.last_number + 1;
-        open.segment.append(Entry {
+        let is_first = open.segment.bytes() == 0;
+        open.segment.append(&Entry {
             number,
             event,
             usage,
         })?;
         open.last_number = number;
-        if open.segment.entries().len() == 1 {
+        if is_first {
             self.0.begun.notify_one();
         }
         Ok(())
@@ -156,18 +157,17 @@ impl Shared {
     }
 
     async fn empty(&self, segment: &mut Segment) -> Result<()> {
-        if segment.entries().is_empty() {
+        if segment.bytes() == 0 {
             return Ok(());
         }
-        let entries: Vec<_> = segment.entries().iter().collect();
-        store(&self.database, &self.outbox, &entries).await?;
+        store(&self.database, &self.outbox, &segment.entries()).await?;
         Ok(segment.clear()?)
     }
 }
 
 /// The entries that follow on from `last`. Power loss can leave a gap, and what lies beyond one may
 /// settle a reservation that was lost in it.
-fn unfolded(segments: &[Segment], last: u64) -> Vec<&Entry> {
+fn unfolded(segments: &[Segment], last: u64) -> Vec<Entry> {
     let entries = segments.iter().flat_map(Segment::entries);
     let mut entries: Vec<_> = entries.filter(|entry| entry.number > last).collect();
     entries.sort_by_key(|entry| entry.number);
@@ -181,7 +181,7 @@ fn unfolded(segments: &[Segment], last: u64) -> Vec<&Entry> {
 }
 
 /// Durably, or power loss could have an entry folded again after the gateway had taken its event.
-async fn store(database: &Database, outbox: &Outbox, entries: &[&Entry]) -> Result<()> {
+async fn store(database: &Database, outbox: &Outbox, entries: &[Entry]) -> Result<()> {
     let Some(newest) = entries.last() else {
         return Ok(());
     };

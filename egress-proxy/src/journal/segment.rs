@@ -26,56 +26,50 @@ pub struct Entry {
     pub usage: Option<usage::Change>,
 }
 
-/// The file, and a copy of its entries, so that only a restart reads it.
+/// The file, and a copy of it, so that only a restart reads it.
 pub struct Segment {
     file: File,
-    bytes: u64,
-    entries: Vec<Entry>,
+    frames: Vec<u8>,
 }
 
 impl Segment {
-    /// Reads as far as the frames are whole. A kill or a power loss can leave a part of one.
     pub fn open(path: &Path) -> io::Result<Self> {
         let mut options = OpenOptions::new();
         let options = options.read(true).write(true).create(true).mode(0o600);
-        let (mut file, mut contents) = (options.open(path)?, Vec::new());
-        file.read_to_end(&mut contents)?;
-        let mut rest = &contents[..];
+        let (mut file, mut frames) = (options.open(path)?, Vec::new());
+        file.read_to_end(&mut frames)?;
+        Ok(Self { file, frames })
+    }
+
+    pub fn bytes(&self) -> usize {
+        self.frames.len()
+    }
+
+    /// As far as the frames are whole. A kill or a power loss can leave a part of one.
+    pub fn entries(&self) -> Vec<Entry> {
+        let mut rest = &self.frames[..];
         let entries = std::iter::from_fn(|| take_frame(&mut rest)).collect();
         if !rest.is_empty() {
-            let (path, dropped_bytes) = (path.display(), rest.len());
-            tracing::warn!(%path, dropped_bytes, "the journal ends in a broken entry");
+            let dropped_bytes = rest.len();
+            tracing::warn!(dropped_bytes, "the journal ends in a broken entry");
         }
-        Ok(Self {
-            file,
-            bytes: contents.len() as u64,
-            entries,
-        })
+        entries
     }
 
-    pub fn bytes(&self) -> u64 {
-        self.bytes
-    }
-
-    pub fn entries(&self) -> &[Entry] {
-        &self.entries
-    }
-
-    pub fn append(&mut self, entry: Entry) -> io::Result<()> {
-        let frame = frame(&entry)?;
-        if let Err(error) = self.file.write_all_at(&frame, self.bytes) {
+    pub fn append(&mut self, entry: &Entry) -> io::Result<()> {
+        let (frame, end) = (frame(entry)?, self.frames.len() as u64);
+        if let Err(error) = self.file.write_all_at(&frame, end) {
             // A full disk may have taken a part.
-            let _ = self.file.set_len(self.bytes);
+            let _ = self.file.set_len(end);
             return Err(error);
         }
-        self.bytes += frame.len() as u64;
-        self.entries.push(entry);
+        self.frames.extend_from_slice(&frame);
         Ok(())
     }
 
     pub fn clear(&mut self) -> io::Result<()> {
         self.file.set_len(0)?;
-        (self.bytes, self.entries) = (0, Vec::new());
+        self.frames = Vec::new();
         Ok(())
     }
 
@@ -165,11 +159,10 @@ mod tests {
     fn an_entry_that_the_disk_refuses_is_not_kept() {
         let mut segment = Segment {
             file: OpenOptions::new().write(true).open("/dev/full").unwrap(),
-            bytes: 0,
-            entries: Vec::new(),
+            frames: Vec::new(),
         };
-        let error = segment.append(entry()).unwrap_err();
+        let error = segment.append(&entry()).unwrap_err();
         assert_eq!(error.kind(), io::ErrorKind::StorageFull);
-        assert_eq!((segment.bytes(), segment.entries()), (0, &[][..]));
+        assert_eq!(segment.bytes(), 0);
     }
 }

@@ -5,6 +5,7 @@ use bulkhead_mesh::Service;
 use bulkhead_proto::egress::v1::{CloseSessionRequest, OpenSessionRequest};
 use bulkhead_proto::enforcer::v1::DrainOutboxRequest;
 use bulkhead_proto::enforcer::v1::enforcer_service_client::EnforcerServiceClient;
+use bulkhead_testkit::eventually;
 use serde_json::json;
 
 use crate::models::{MESSAGES, message};
@@ -27,8 +28,14 @@ async fn call(world: &World) -> Reply {
 async fn kill_before_a_fold(world: &mut World) -> [Vec<u8>; 2] {
     world.hold_journal().await;
     assert_eq!(call(world).await.status, 200);
+    let both = async || entries(world).try_into().ok();
+    let entries = eventually("the call is settled", both).await;
     world.kill().await;
     world.release_journal().await;
+    entries
+}
+
+fn entries(world: &World) -> Vec<Vec<u8>> {
     let mut entries = Vec::new();
     for mut file in world.read_journal() {
         while let Some(length) = file.first_chunk() {
@@ -38,20 +45,21 @@ async fn kill_before_a_fold(world: &mut World) -> [Vec<u8>; 2] {
     }
     // By the first field, which is the entry's number.
     entries.sort_by_key(|entry| entry[9]);
-    entries.try_into().unwrap()
+    entries
 }
 
-/// How many calls are on record as allowed, as ended, and in the usage.
-async fn counts(world: &World) -> (usize, usize, u64) {
+/// How many calls are on record as allowed, as ended, and in the usage, once `ended` have.
+async fn counts(world: &World, ended: usize) -> (usize, usize, u64) {
+    let usage = world.usage(ended).await;
     (
         world.events("request.allowed").await.len(),
         world.events("model.usage").await.len(),
-        world.usage(0).await.iter().map(|row| row.requests).sum(),
+        usage.iter().map(|row| row.requests).sum(),
     )
 }
 
 #[tokio::test]
-async fn what_cannot_be_recorded_is_not_sent_until_it_can_be() {
+async fn what_cannot_be_recorded_is_not_sent() {
     let world = granted().await;
     world.jam_journal().await;
     for refused in [world.sandbox.get(&world.url("/")).await, call(&world).await] {
@@ -62,7 +70,7 @@ async fn what_cannot_be_recorded_is_not_sent_until_it_can_be() {
 
     world.release_journal().await;
     assert_eq!(call(&world).await.status, 200);
-    assert_eq!(counts(&world).await, (1, 1, 1));
+    assert_eq!(counts(&world, 1).await, (1, 1, 1));
     assert_eq!(world.events("request.failed").await.len(), 2);
 }
 
@@ -73,12 +81,12 @@ async fn entries_outlive_a_kill_and_count_once_however_often_they_are_replayed()
     for _ in 0..2 {
         world.write_journal(&[settlement.clone(), reservation.clone()]);
         world.restart("").await;
-        assert_eq!(counts(&world).await, (1, 1, 1));
+        assert_eq!(counts(&world, 1).await, (1, 1, 1));
         world.kill().await;
     }
     world.restart("").await;
     call(&world).await;
-    assert_eq!(counts(&world).await, (2, 2, 2));
+    assert_eq!(counts(&world, 2).await, (2, 2, 2));
 }
 
 #[tokio::test]
@@ -88,10 +96,9 @@ async fn a_call_whose_settlement_is_torn_stays_charged_its_reservation() {
     file.pop();
     world.write_journal(&[file, Vec::new()]);
     world.restart("").await;
-    assert_eq!(counts(&world).await, (1, 0, 1));
+    assert_eq!(counts(&world, 0).await, (1, 0, 1));
     call(&world).await;
-    world.kill_and_restart("").await;
-    assert_eq!(counts(&world).await, (2, 1, 2));
+    assert_eq!(counts(&world, 1).await, (2, 1, 2));
 }
 
 #[tokio::test]
@@ -100,9 +107,9 @@ async fn a_settlement_whose_reservation_was_lost_refunds_nothing() {
     let [_, settlement] = kill_before_a_fold(&mut world).await;
     world.write_journal(&[Vec::new(), settlement]);
     world.restart("").await;
-    assert_eq!(counts(&world).await, (0, 0, 0));
+    assert_eq!(counts(&world, 0).await, (0, 0, 0));
     call(&world).await;
-    assert_eq!(counts(&world).await, (1, 1, 1));
+    assert_eq!(counts(&world, 1).await, (1, 1, 1));
 }
 
 #[tokio::test]

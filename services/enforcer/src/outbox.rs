@@ -61,6 +61,12 @@ impl Event {
         self
     }
 
+    /// In place of the current trace.
+    pub fn trace(mut self, id: String) -> Self {
+        self.0.trace_id = id;
+        self
+    }
+
     pub fn detail(mut self, key: &str, value: impl Display) -> Self {
         let mut value = value.to_string();
         if value.len() > MAX_DETAIL_BYTES {
