@@ -106,9 +106,9 @@ pub struct CommandOptions {
 
 impl Run {
     pub async fn run(self, app: &App) -> Result<u8> {
-        let (client, stream_client) = connect_twice(app).await?;
+        let client = app.connect().await?;
         if let Some(source) = self.copy.source(&app.home)? {
-            return self.run_on(&source, app, [client, stream_client]).await;
+            return self.run_on(&source, app, &client).await;
         }
         let mut signals = Signals::catch()?;
         let command = self.options.command(self.argv);
@@ -120,6 +120,7 @@ impl Run {
             return Ok(0);
         }
 
+        let stream_client = connect_for_stream(app, &client, &id).await?;
         let disposable = self.rm || session.workspace() == pb::Workspace::Scratch;
         let start = exec_request::Start {
             session_id: id.to_string(),
@@ -156,11 +157,11 @@ impl Run {
     }
 
     /// With `-C` the command starts after the copy, and the session outlives it.
-    async fn run_on(self, source: &Source, app: &App, clients: [Client; 2]) -> Result<u8> {
-        let [client, stream_client] = &clients;
+    async fn run_on(self, source: &Source, app: &App, client: &Client) -> Result<u8> {
         let mut signals = Signals::catch()?;
         let (id, session) =
             session::create(client, &mut signals, &self.group, self.runtime, None).await?;
+        let stream_client = &connect_for_stream(app, client, &id).await?;
         let start = exec_request::Start {
             session_id: id.to_string(),
             command: Some(self.options.command(self.argv)),
@@ -271,6 +272,16 @@ fn parse_variable(text: &str) -> Result<(String, String), &'static str> {
 /// connection's flow-control window, and would hold up every other call, even the one to stop it.
 async fn connect_twice(app: &App) -> Result<(Client, Client)> {
     tokio::try_join!(app.connect(), app.connect())
+}
+
+/// As [`connect_twice`], but only once the new session is there: the gateway closes a connection
+/// that shows no token for as long as a slow start can take.
+async fn connect_for_stream(app: &App, client: &Client, id: &SessionId) -> Result<Client> {
+    let connected = app.connect().await;
+    if connected.is_err() {
+        let _ = session::delete(client, id).await;
+    }
+    connected
 }
 
 async fn exec(
