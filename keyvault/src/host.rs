@@ -54,7 +54,7 @@ impl Command {
         match run() {
             Ok(()) => ExitCode::SUCCESS,
             Err(error) => {
-                eprintln!("{error:#}");
+                eprintln!("error: {error:#}");
                 ExitCode::FAILURE
             }
         }
