@@ -49,7 +49,7 @@ fn services_killed_at_random_under_load_lose_nothing_and_allow_nothing_more() {
     println!("chaos: KILLS={kills} SEED={seed}");
     let mut dice = Dice::new(seed as u64);
     let world = World::start(dice.fork());
-    let neighbour = demo().session(&demo().group(&format!("image = '{BUSYBOX}'")), "runc");
+    let neighbour = neighbour();
     let bystanders = [&neighbour, &world.residents[0], &world.residents[1]];
     let before = bystanders.map(|session| check::incarnation(session));
 
@@ -72,10 +72,17 @@ fn services_killed_at_random_under_load_lose_nothing_and_allow_nothing_more() {
 
     world.until_ready();
     check::everything(&world);
-    assert_eq!(bystanders.map(|it| check::incarnation(it)), before);
-    demo().bulkhead(&["session", "rm", &neighbour]).ok();
     let faults = world.ledger.open().faults.clone();
     assert!(faults.is_empty(), "SEED={seed}: {faults:#?}");
+    assert_eq!(bystanders.map(|it| check::incarnation(it)), before);
+    demo().bulkhead(&["session", "rm", &neighbour]).ok();
+}
+
+/// A session of another deployment, which outlasts the longest run.
+fn neighbour() -> String {
+    let policy = format!("image = '{BUSYBOX}'\n[limits]\nlifetime = '1d'\nidle = '1d'");
+    let group = demo().group(&policy);
+    demo().id_from(&["run", "--detach", "--group", &group, "--", "sleep", "86400"])
 }
 
 fn setting(name: &str) -> Option<usize> {
