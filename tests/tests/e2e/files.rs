@@ -3,7 +3,7 @@
 use std::io::Read;
 use std::path::PathBuf;
 
-use bulkhead_tests::{BUSYBOX, RUNTIMES, Run, Terminal, demo, docker, eventually};
+use bulkhead_tests::{BUSYBOX, RUNTIMES, Run, demo, docker, eventually};
 use serde_json::{Value, json};
 
 /// A folder to copy in, beside `../canary`.
@@ -140,7 +140,8 @@ fn apply_refuses_what_was_not_reviewed_and_what_the_user_changed() {
         .bulkhead(&["apply"])
         .fails(&["has changed", "bulkhead diff"]);
 
-    Terminal::run(demo(), &["diff", id])
+    demo()
+        .terminal(&["diff", id])
         .expect(r"+\u{1b}[2J")
         .exits(0);
     project.sh("echo mine > b");
@@ -155,7 +156,7 @@ fn apply_refuses_what_was_not_reviewed_and_what_the_user_changed() {
         .bulkhead(&["apply", "--skip", "b"])
         .fails(&["has changed", "bulkhead diff"]);
     let answer = |keys, status| {
-        let mut terminal = Terminal::run(demo(), &["apply", id, "--overwrite", "b"]);
+        let mut terminal = demo().terminal(&["apply", id, "--overwrite", "b"]);
         terminal
             .expect("+3")
             .expect("[y/N]")
