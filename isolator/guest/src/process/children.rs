@@ -41,8 +41,12 @@ impl Children {
 
     /// Takes the command, to close the child's ends of its streams.
     pub fn spawn(&self, mut command: Command) -> io::Result<Child> {
+        self.spawn_with(|| Ok(Pid::from_child(&command.spawn()?)))
+    }
+
+    pub fn spawn_with(&self, start: impl FnOnce() -> io::Result<Pid>) -> io::Result<Child> {
         let mut running = self.running();
-        let pid = Pid::from_child(&command.spawn()?);
+        let pid = start()?;
         let (sender, exit) = watch::channel(None);
         running.insert(pid, sender);
         Ok(Child { pid, exit })

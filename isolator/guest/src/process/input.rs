@@ -179,8 +179,6 @@ impl Writer {
 
 #[cfg(test)]
 mod tests {
-    use std::process::Command;
-
     use futures::StreamExt;
     use process_output::Event::{Exit, Stderr, Stdout};
 
@@ -191,10 +189,11 @@ mod tests {
     async fn a_stalled_stdin_lets_signals_through_and_never_passes_for_whole() {
         let mut launcher = Launcher::start().unwrap();
         launcher.stall_timeout = Duration::from_millis(10);
-        let mut command = Command::new("sh");
         let script = "trap 'wc -c; exit' USR1; echo ready; while :; do sleep 0.02; done 2>&-";
-        command.args(["-c", script]);
-        let Client { input, mut output } = launcher.on_pipes(command).unwrap();
+        let argv = ["sh", "-c", script].map(String::from);
+        let environment = std::env::vars_os().collect();
+        let launched = launcher.on_pipes(&argv, &environment, "/".as_ref());
+        let Client { input, mut output } = launched.unwrap();
         while !matches!(output.next().await.unwrap(), Stdout(_)) {}
 
         let flood = std::iter::repeat_n(Event::Stdin(vec![0; 1 << 20].into()), 12);

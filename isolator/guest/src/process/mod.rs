@@ -29,6 +29,7 @@ mod main_command;
 mod memory;
 mod output;
 mod terminal;
+mod vfork;
 
 const QUEUED_CHUNKS: usize = 4;
 const CANNOT_RUN: i32 = 126;
@@ -83,15 +84,16 @@ impl Launcher {
             return Ok(failed(terminal, CANNOT_RUN, &problem));
         }
 
-        let mut process = std::process::Command::new(program);
-        process.args(arguments).current_dir(directory).env_clear();
-        if terminal {
-            process.env("TERM", "xterm-256color");
-        }
-        process.envs(environment).envs(&command.env);
+        let mut environment = environment.clone();
+        environment.extend(command.env.iter().map(|(k, v)| (k.into(), v.into())));
         let launched = match command.terminal {
-            Some(size) => self.on_terminal(process, size).await,
-            None => self.on_pipes(process),
+            Some(size) => {
+                let mut process = std::process::Command::new(program);
+                process.args(arguments).current_dir(directory).env_clear();
+                process.env("TERM", "xterm-256color").envs(environment);
+                self.on_terminal(process, size).await
+            }
+            None => self.on_pipes(&command.argv, &environment, &directory),
         };
         Ok(launched.unwrap_or_else(|error| match error.kind() {
             io::ErrorKind::NotFound => failed(
@@ -107,7 +109,12 @@ impl Launcher {
         }))
     }
 
-    fn on_pipes(&self, mut process: std::process::Command) -> io::Result<Client> {
+    fn on_pipes(
+        &self,
+        argv: &[String],
+        environment: &Environment,
+        directory: &Path,
+    ) -> io::Result<Client> {
         let (their_stdin, stdin) = io::pipe()?;
         let (stdout, their_stdout) = io::pipe()?;
         let (stderr, their_stderr) = io::pipe()?;
@@ -116,12 +123,9 @@ impl Launcher {
             Source::pipe(Endpoint::new(stdout)?, Event::Stdout),
             Source::pipe(Endpoint::new(stderr)?, Event::Stderr),
         ];
-        process
-            .stdin(their_stdin)
-            .stdout(their_stdout)
-            .stderr(their_stderr);
-        children::in_new_session(&mut process);
-        let child = self.children.spawn(process)?;
+        let streams = [their_stdin.into(), their_stdout.into(), their_stderr.into()];
+        let start = || vfork::spawn(argv, environment, directory, streams);
+        let child = self.children.spawn_with(start)?;
         Ok(self.connect(child, stdin, sources))
     }
 

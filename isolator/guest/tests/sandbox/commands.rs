@@ -13,6 +13,7 @@ in_a_sandbox!(piped_commands_behave_as_in_a_shell("disk"):
     the_key_and_the_ca_are_published_for_one_session,
     streams_are_byte_exact,
     the_exit_status_is_the_true_one,
+    a_program_is_found_on_its_own_path,
     a_bad_command_is_refused,
     unread_stdin_holds_up_no_signal_and_no_other_call,
     a_background_child_neither_hangs_the_call_nor_dies,
@@ -86,6 +87,7 @@ async fn the_exit_status_is_the_true_one(sandbox: &mut Sandbox) {
     for (command, code, signal, complaint) in [
         (shell("exit 42"), 42, 0, ""),
         (shell("kill -KILL $$"), 137, 9, ""),
+        (shell("kill -PIPE $$"), 141, 13, ""),
         (
             command(&["absent\x1b"]),
             127,
@@ -104,6 +106,25 @@ async fn the_exit_status_is_the_true_one(sandbox: &mut Sandbox) {
         };
         assert_eq!(finished.exit, exit, "{finished:?}");
         assert!(finished.stderr.contains(complaint), "{finished:?}");
+    }
+}
+
+async fn a_program_is_found_on_its_own_path(sandbox: &mut Sandbox) {
+    let scripts = "mkdir off on; echo 'echo $0 $#' | tee off/tool >on/tool; chmod +x on/tool";
+    sandbox.sh(scripts).await;
+    for (path, code, said) in [
+        ("/absent:/sandbox/home/a:off:on", 0, "./on/tool 20000\n"),
+        ("off:/absent", 126, ""),
+        ("/bin", 127, ""),
+    ] {
+        let mut tool = command(&["tool"; 20_001]);
+        tool.env.insert("PATH".into(), path.into());
+        let finished = sandbox.run(tool).await;
+        assert_eq!(
+            (finished.exit.code, &*finished.text()),
+            (code, said),
+            "{path}"
+        );
     }
 }
 
