@@ -35,7 +35,8 @@ pub struct Segment {
 impl Segment {
     pub fn open(path: &Path) -> io::Result<Self> {
         let mut options = OpenOptions::new();
-        let options = options.read(true).write(true).create(true).mode(0o600);
+        options.read(true).write(true).mode(0o600);
+        options.create(true).truncate(false);
         let (mut file, mut frames) = (options.open(path)?, Vec::new());
         file.read_to_end(&mut frames)?;
         Ok(Self { file, frames })
