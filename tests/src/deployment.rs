@@ -1,6 +1,7 @@
 //! A deployment in a temporary home.
 
 use std::fs;
+use std::os::unix::process::CommandExt;
 use std::path::{Path, PathBuf};
 use std::process::{Child, Command, Stdio};
 use std::sync::LazyLock;
@@ -44,15 +45,13 @@ impl Deployment {
         let janitor = Command::new("flock")
             .arg("--shared")
             .arg(bin_dir().join("cleanup.lock"))
-            .args([
-                "sh",
-                "-c",
-                r#"trap '' HUP INT TERM; cat; "$0" down --purge; rm -rf "$1""#,
-            ])
+            .args(["sh", "-c", r#"cat; "$0" down --purge; rm -rf "$1""#])
             .args([&bin_dir().join("bulkhead"), &dir])
             .env("BULKHEAD_HOME", &home)
             .stdin(Stdio::piped())
             .stdout(Stdio::null())
+            // Out of reach of a Ctrl-C.
+            .process_group(0)
             .spawn()
             .unwrap();
         Self {
