@@ -163,7 +163,9 @@ impl SessionMemory {
             (&self.small[..], SMALL_BODY_BYTES),
             (&self.large[..], MAX_BODY_BYTES),
         ] {
-            if declared > Some(limit) {
+            // Brotli's window alone can take 16 MiB, however little it yields.
+            let is_cramped = matches!(encoding, Some(Encoding::Brotli)) && limit < MAX_BODY_BYTES;
+            if declared > Some(limit) || is_cramped {
                 continue;
             }
             let most = declared.unwrap_or(limit) + encoding.map_or(0, |_| limit);

@@ -14,6 +14,8 @@ use crate::site::{Owner, Site, directory, read_line, write};
 
 /// In the host's folder: the socket of the sandboxes' engine, if they have their own.
 const ENGINE_FILE: &str = "sandbox-engine";
+/// In the trust folder, for an isolator that is started without this job.
+const MARKER_FILE: &str = "separate-engine";
 const SHARED_MOUNT: &str = "/bulkhead/shared";
 
 pub fn prepare(site: &Site) -> Result<()> {
@@ -28,7 +30,12 @@ pub fn prepare(site: &Site) -> Result<()> {
              compose/engine.yaml and set BULKHEAD_SANDBOX_ENGINE to that"
         );
     }
+    let marker = site.trust().join(MARKER_FILE);
     let Some(socket) = asked else {
+        // A backup brings it along.
+        if marker.exists() {
+            fs::remove_file(&marker)?;
+        }
         return Ok(());
     };
     ensure!(
@@ -44,6 +51,7 @@ pub fn prepare(site: &Site) -> Result<()> {
     for mount_sources in [shared.control(), shared.egress(), shared.guest()] {
         directory(&mount_sources, 0o755, Owner::of(Service::Isolator))?;
     }
+    write(&marker, "", 0o644, site.owner)?;
     write(&file, format!("{socket}\n"), 0o644, site.owner)
 }
 

@@ -49,12 +49,18 @@ async fn large_bodies_wait_once_all_sessions_together_fill_the_shared_room() {
     }
     let mut waiting = world.sandbox.dial().await;
     waiting.write_all(large.as_bytes()).await.unwrap();
+    let other = world.open(GROUP).await;
+    let mut brotli = other.dial().await;
+    let tiny = large.replace(&(32 << 20).to_string(), "9\r\ncontent-encoding: br");
+    brotli.write_all(tiny.as_bytes()).await.unwrap();
 
     for small in however_sent(message(json!({}))).await {
         assert_eq!(world.sandbox.send(small).await.status, 200);
     }
     assert!(waiting.try_read(&mut [0]).is_err());
-    held.pop();
+    assert!(brotli.try_read(&mut [0]).is_err());
+    held.clear();
+    assert_eq!(brotli.read_u8().await.unwrap(), b'H');
     assert_eq!(waiting.read_u8().await.unwrap(), b'H');
 }
 

@@ -4,9 +4,12 @@ use std::path::{Path, PathBuf};
 use std::{env, fs};
 
 use anyhow::{Context, Result, ensure};
+use bulkhead_mesh::Layout;
 
 /// The socket's directory is mounted, as a mounted socket would stay dead after a restart.
 const SOCKET_DIR: &str = "/bulkhead/engine";
+/// The init job puts it in the trust folder of a deployment that has such an engine.
+const MARKER_FILE: &str = "separate-engine";
 
 pub(crate) struct Separate {
     pub(crate) socket: PathBuf,
@@ -18,6 +21,10 @@ impl Separate {
     /// `None` where sandboxes run on the isolator's own engine.
     pub(crate) fn from_env() -> Result<Option<Self>> {
         let Some(on_host) = env::var_os("BULKHEAD_SANDBOX_ENGINE") else {
+            ensure!(
+                !Layout::from_env().trust().join(MARKER_FILE).exists(),
+                "this deployment's sandboxes have an engine of their own; start it with `bulkhead up`"
+            );
             return Ok(None);
         };
         let shared = env::var_os("BULKHEAD_SHARED_DIR")

@@ -31,6 +31,8 @@ struct Shelf {
 pub(super) struct Pooled {
     pub(super) session: Session,
     stage: Stage,
+    /// Its `lifetime` counts only from its claim, so the wait has a bound of its own.
+    expires: Instant,
 }
 
 enum Stage {
@@ -86,8 +88,11 @@ impl Shelves {
     }
 
     pub(super) fn add(&mut self, session: Session) {
-        let stage = Stage::Starting;
-        self.sandboxes.push(Pooled { session, stage });
+        self.sandboxes.push(Pooled {
+            session,
+            stage: Stage::Starting,
+            expires: Instant::now() + self.config.idle,
+        });
     }
 
     pub(super) fn note_ready(&mut self, id: &SessionId, built: Built) {
@@ -99,7 +104,7 @@ impl Shelves {
     /// Takes a sandbox out for good, if it is ready.
     pub(super) fn take(&mut self, id: &SessionId) -> Option<(Session, Built)> {
         let index = self.index(id).filter(|&i| self.sandboxes[i].is_ready())?;
-        let Pooled { session, stage } = self.sandboxes.remove(index);
+        let Pooled { session, stage, .. } = self.sandboxes.remove(index);
         let Stage::Ready(built) = stage else {
             return None;
         };
@@ -117,7 +122,8 @@ impl Shelves {
         let mut any = false;
         for pooled in self.sandboxes.iter_mut().rev().filter(|it| !it.is_doomed()) {
             let session = &pooled.session;
-            let is_wanted = self.shelves.iter().any(|shelf| shelf.is_for(session));
+            let is_wanted = pooled.expires > Instant::now()
+                && self.shelves.iter().any(|shelf| shelf.is_for(session));
             if room > 0 && is_wanted && session.plan.is_current(grants, &session.group) {
                 room -= 1;
             } else {
@@ -145,9 +151,11 @@ impl Shelves {
     /// When time alone next makes something due.
     pub(super) fn deadline(&self, now: Instant) -> Option<Instant> {
         let refill = Some(self.next_refill).filter(|&time| time > now);
+        let waiting = self.sandboxes.iter().filter(|it| !it.is_doomed());
         self.shelves
             .iter()
             .map(|shelf| shelf.expires)
+            .chain(waiting.map(|it| it.expires))
             .chain(refill)
             .min()
     }

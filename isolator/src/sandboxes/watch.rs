@@ -187,6 +187,7 @@ impl Sandboxes {
                 this.refresh(session).await?;
                 this.end_idle_copier(&id).await
             }
+            None if this.store.is_buried(&id).await? => this.purge(&id).await,
             _ => this.engine.destroy(&id, None).await,
         })
         .await

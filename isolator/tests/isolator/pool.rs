@@ -229,6 +229,24 @@ async fn only_the_latest_groups_are_served_and_idle_ones_expire() {
 }
 
 #[tokio::test]
+async fn a_sandbox_that_nobody_claims_is_replaced_however_busy_its_group() {
+    let rig = Rig::pooling(|config| config.pool.idle = Duration::from_secs(3)).await;
+    rig.grant([Rule::Persona(String::new())]).await;
+    let lists = rig.client().watch_pool(WatchPoolRequest {}).await;
+    let mut lists = lists.unwrap().into_inner();
+    rig.run(Runtime::Runc).await;
+    let pooled = eventually("one is pooled", async || {
+        lists.message().await.ok()??.sandboxes.pop()
+    });
+    let id = pooled.await.session_id;
+    eventually("it is gone", async || {
+        rig.remove(&rig.run(Runtime::Runc).await.0).await;
+        (!rig.has_trace_of(&id)).then_some(())
+    })
+    .await;
+}
+
+#[tokio::test]
 async fn a_restart_removes_the_pool_and_keeps_what_was_claimed() {
     let mut rig = Rig::pooling(|_| {}).await;
     rig.grant([DISK]).await;

@@ -21,7 +21,7 @@ impl Findings {
 
     /// The exit status must agree with the findings, and each that is amiss must have a fix.
     #[track_caller]
-    fn from(doctor: Run) -> Self {
+    pub fn from(doctor: Run) -> Self {
         let ran = doctor.args(&["--json"]).run();
         let all = serde_json::from_slice(&ran.stdout).unwrap_or_else(|_| panic!("{ran:?}"));
         let findings = Self(all);
@@ -121,6 +121,7 @@ fn doctor_passes_a_sound_deployment_and_names_each_fault_with_its_fix() {
         .assert("gateway", "failed", "bulkhead up");
     shell("mv trust/deployment.toml trust/aside");
     Findings::of(mesh).assert("deployment", "failed", "deployment.toml");
+    (mesh.bulkhead(&["down", "--purge"])).fails(&["mend trust/deployment.toml"]);
     shell("mv trust/aside trust/deployment.toml");
 }
 

@@ -277,6 +277,11 @@ fn a_deployment_moves_once_it_is_empty_and_bare_compose_cannot_forget_the_engine
     let Apart { mesh, engine } = &world;
     mesh.bulkhead(&["up", "--demo"]).ok();
     world.up(&engine.socket).fails(&["cannot move"]);
+    Findings::from(mesh.bulkhead(&["doctor", "--sandbox-engine", &engine.socket])).assert(
+        "deployment",
+        "failed",
+        "does not use the engine",
+    );
     mesh.bulkhead(&["down"]).ok();
     world.up(&engine.socket).ok();
 
@@ -300,6 +305,8 @@ fn a_deployment_moves_once_it_is_empty_and_bare_compose_cannot_forget_the_engine
     compose(&[]).fails(&["init"]);
     let log = docker(&["logs", &mesh.container("init")]).run().stderr;
     assert!(log.contains("add compose/engine.yaml"), "{log}");
+    // Compose has made an isolator all the same, with the first engine's socket.
+    docker(&["start", "--attach", &mesh.container("isolator")]).fails(&["engine of their own"]);
 
     compose(&["-f", "compose/engine.yaml"]).ok();
     world.until_ready();

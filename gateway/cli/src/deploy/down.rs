@@ -2,7 +2,7 @@
 
 use std::fs;
 
-use anyhow::{Context, Result};
+use anyhow::{Context, Result, bail};
 use bulkhead_grants::Deployment;
 use serde_json::json;
 
@@ -30,6 +30,13 @@ impl Down {
         };
         docker::engine()?;
         let _busy = output::spinner("Stopping");
+        if made_by_isolator(home).is_none() && home.address().is_ok() {
+            stop(home, &project)?;
+            bail!(
+                "the services are down, but sandboxes and workspaces cannot be found without the \
+                 deployment's id; mend trust/deployment.toml in the home, then try again"
+            );
+        }
         let text = if self.purge {
             purge(home, &project, HOME_ENTRIES)?;
             image::remove_shared()?;

@@ -3,7 +3,7 @@
 use std::process;
 
 use anyhow::{Context, Result, anyhow};
-use bulkhead_grants::Trust;
+use bulkhead_grants::{Deployment, Trust};
 use bulkhead_mesh::layout::write_atomically;
 use secrecy::{ExposeSecret, SecretString};
 use serde_json::{Value, json};
@@ -29,6 +29,10 @@ pub enum Command {
 impl Command {
     pub(super) async fn run(self, home: &Home) -> Result<Done> {
         let stack = Stack::existing(home)?;
+        // The version must rise before this build writes anything.
+        if Deployment::load(&home.trust_dir())?.version < Deployment::VERSION {
+            up::start(&stack).await?;
+        }
         let has_passphrase =
             ask_keyvault(&stack.project, "status", None)?["has_passphrase"] == true;
         let (command, passphrase, text) = match self {

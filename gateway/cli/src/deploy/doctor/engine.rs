@@ -24,6 +24,7 @@ pub(super) struct Answer {
     version: String,
     api: String,
     info: Value,
+    is_separate: bool,
 }
 
 type Asked = Result<Answer, Finding>;
@@ -44,6 +45,7 @@ impl Answer {
             version: info["ServerVersion"].as_str().unwrap_or_default().into(),
             api: api.trim().into(),
             info,
+            is_separate: engine.socket().is_some(),
         })
     }
 }
@@ -74,24 +76,31 @@ pub(super) fn apart(engine: &SandboxEngine, answer: &Asked, host: &Asked) -> Fin
 
 /// The demo falls back to runc, so for it these failures are warnings.
 pub(super) fn gvisor(engine: &Asked, posture: Posture) -> Finding {
-    let Ok(Answer { info, .. }) = engine else {
+    let Ok(engine) = engine else {
         return no_engine();
     };
     let lacking = |what: &str| Finding::failed(what, GVISOR_FIX);
     let unusable = |what: &str| lacking(what).tolerated_if(posture == Posture::Demo);
-    let Some(runsc) = info["Runtimes"].get("runsc") else {
+    let Some(runsc) = engine.info["Runtimes"].get("runsc") else {
         return unusable("the engine has no `runsc` runtime");
     };
     let path = runsc["path"].as_str().unwrap_or_default();
     if !Path::new(path).ends_with("runsc") {
-        return Finding::ok("runsc is behind a shim or a wrapper, which hides its flags");
+        let what = "runsc is behind a shim or a wrapper, which hides its flags";
+        return Finding::warning(what, "check that it is gVisor with `bulkhead redteam`");
     }
     let words = runsc["runtimeArgs"].as_array().into_iter().flatten();
     let words: Vec<_> = words.filter_map(Value::as_str).collect();
     if !matches!(flag(&words, "host-uds"), Some("open" | "all")) {
         return unusable("runsc lacks --host-uds=open, so no sandbox could reach its sockets");
     }
-    let Ok(banner) = docker::capture(Command::new(path).arg("--version"), b"") else {
+    // A separate engine may be a compromised isolator's, so nothing that it names is run here.
+    let banner = if engine.is_separate {
+        Ok("runsc".to_owned())
+    } else {
+        docker::capture(Command::new(path).arg("--version"), b"")
+    };
+    let Ok(banner) = banner else {
         return lacking(&format!("{path} is registered, but does not run"));
     };
     if flag(&words, "network") != Some("none") {
@@ -171,7 +180,12 @@ mod tests {
 
     fn answer(api: &str, info: Value) -> Asked {
         let (version, api) = (String::new(), api.into());
-        Ok(Answer { version, api, info })
+        Ok(Answer {
+            version,
+            api,
+            info,
+            is_separate: false,
+        })
     }
 
     #[test]
@@ -193,8 +207,18 @@ mod tests {
         assert_eq!(hardened("--host-uds=open"), Outcome::Warning);
         assert_eq!(hardened("--host-uds=open --host-uds=none"), Outcome::Failed);
         assert_eq!(judged("runsc", "", Posture::Demo), Outcome::Warning);
-        assert_eq!(judged("/opt/wrapper", "", Posture::Hardened), Outcome::Ok);
+        let wrapped = judged("/opt/wrapper", "", Posture::Hardened);
+        assert_eq!(wrapped, Outcome::Warning);
         let absent = judged("/absent/runsc", "--host-uds=open", Posture::Demo);
         assert_eq!(absent, Outcome::Failed);
+    }
+
+    #[test]
+    fn a_program_that_a_separate_engine_names_is_never_run() {
+        let flags = ["--host-uds=open", "--network=none"];
+        let runsc = json!({ "path": "/absent/runsc", "runtimeArgs": flags });
+        let mut engine = answer("1.41", json!({ "Runtimes": { "runsc": runsc } }));
+        engine.as_mut().unwrap().is_separate = true;
+        assert_eq!(gvisor(&engine, Posture::Hardened).outcome, Outcome::Ok);
     }
 }

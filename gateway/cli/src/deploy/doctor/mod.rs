@@ -7,7 +7,7 @@ mod finding;
 mod sandbox;
 mod services;
 
-use anyhow::{Result, ensure};
+use anyhow::{Context, Result, ensure};
 use bulkhead_grants::{Deployment, Posture};
 
 use self::finding::{Finding, Report};
@@ -58,7 +58,9 @@ async fn examine(home: &Home, sandboxes: &SandboxEngine, report: &mut Report) ->
 
     let project = home.project();
     let containers = match (&host, &project) {
-        (Ok(_), Some(project)) => Containers::of(project).ok(),
+        (Ok(_), Some(project)) => {
+            Some(Containers::of(project).context("cannot list the services; try again")?)
+        }
         _ => None,
     };
     let engines = [&host].into_iter().chain(&separate).flatten();
@@ -78,8 +80,16 @@ async fn examine(home: &Home, sandboxes: &SandboxEngine, report: &mut Report) ->
             return report.add("deployment", damaged);
         }
     };
-    let named = format!("{} in {root}, {posture}", deployment.id);
-    report.add("deployment", Finding::ok(named))?;
+    let found = if containers
+        .as_ref()
+        .is_some_and(|all| all.use_other_than(sandboxes))
+    {
+        let what = "its isolator does not use the engine that was checked";
+        Finding::failed(what, "run `bulkhead up` with the same --sandbox-engine")
+    } else {
+        Finding::ok(format!("{} in {root}, {posture}", deployment.id))
+    };
+    report.add("deployment", found)?;
     report.add("approvers", files::approvers(home))?;
     report.add("permissions", files::permissions(home, &project))?;
     report.add(

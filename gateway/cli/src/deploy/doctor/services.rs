@@ -1,5 +1,6 @@
 //! Each service, as the engine sees it and then as the gateway does.
 
+use std::path::Path;
 use std::process::Command;
 use std::time::Duration;
 
@@ -11,7 +12,7 @@ use serde_json::Value;
 
 use super::finding::{Finding, Outcome, Report};
 use crate::client::Client;
-use crate::deploy::{docker, master_key};
+use crate::deploy::{SandboxEngine, docker, master_key};
 use crate::home::Home;
 use crate::identity::Identity;
 
@@ -108,6 +109,11 @@ impl Containers {
         let variables = self.find(service)?["Config"]["Env"].as_array()?;
         let value = |it: &Value| Some(it.as_str()?.strip_prefix(name)?.strip_prefix('=')?.into());
         variables.iter().find_map(value)
+    }
+
+    pub(super) fn use_other_than(&self, sandboxes: &SandboxEngine) -> bool {
+        let used = self.setting("isolator", "BULKHEAD_SANDBOX_ENGINE");
+        self.id("isolator").is_some() && used.as_deref().map(Path::new) != sandboxes.socket()
     }
 
     /// A sandbox has whatever labels its image gave it, but always has the deployment's too.
