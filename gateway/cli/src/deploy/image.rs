@@ -53,8 +53,8 @@ pub fn remove_tags(project: &str, keep: Option<&str>) -> Result<()> {
     Ok(())
 }
 
-/// Removes the images that all deployments share, once none is left: the presets', and the stage in
-/// which bare Compose compiled.
+/// Removes the images that all deployments share, once none is left: the presets', the stage in
+/// which bare Compose compiled, and any of the services' that lost its last tag while in use.
 pub fn remove_shared() -> Result<()> {
     if !docker::list("volume", "label=com.docker.compose.volume=master-key")?.is_empty() {
         return Ok(());
@@ -62,7 +62,10 @@ pub fn remove_shared() -> Result<()> {
     let format = "{{.Repository}}:{{.Tag}}";
     let presets = docker::run(&["image", "ls", "--format", format, "bulkhead-preset-*"])?;
     let builders = docker::list("image", "label=dev.bulkhead.builder")?;
-    for image in presets.lines().chain(builders.iter().map(String::as_str)) {
+    let label = format!("--filter=label={DIGEST_LABEL}");
+    let untagged = docker::run(&["images", "--quiet", "--filter=dangling=true", &label])?;
+    let builders = builders.iter().map(String::as_str);
+    for image in presets.lines().chain(builders).chain(untagged.lines()) {
         // The engine refuses while someone else's container needs it.
         let _ = docker::run(&["image", "rm", image]);
     }
