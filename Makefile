@@ -21,6 +21,8 @@ TEST_BIN := $(abspath $(TARGET_DIR))/test-bin
 TEST_BUILD := PROFILE=dev BIN=$(TEST_BIN)
 BENCH_BIN := $(abspath $(TARGET_DIR))/bench-bin
 
+# Tests spend much of their time waiting for the engine.
+export RUST_TEST_THREADS ?= $(shell echo $$(($$(nproc) + 1)))
 export PATH := $(CURDIR)/.tools/bin:$(PATH)
 
 .NOTPARALLEL:
