@@ -228,9 +228,12 @@ impl Drop for Rig {
                 attempt(&[command, &[&name]].concat());
             }
         };
-        remove(&["rm", "--force", "--volumes"], self.containers());
-        remove(&["volume", "rm"], self.volumes());
-        remove(&["rmi"], self.labelled(&["images", "--quiet"]));
+        // The engine may still be making a container when the first round lists them.
+        for _ in 0..2 {
+            remove(&["rm", "--force", "--volumes"], self.containers());
+            remove(&["volume", "rm"], self.volumes());
+            remove(&["rmi"], self.labelled(&["images", "--quiet"]));
+        }
     }
 }
 
